@@ -1,0 +1,1 @@
+"""Estimators that tune kernels during warm-up."""

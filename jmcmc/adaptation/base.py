@@ -1,0 +1,107 @@
+"""The protocol by which a kernel tunes itself during warm-up.
+
+Warm-up runs in windows of transitions. Inside a window, ``nudge`` may adjust the kernel after
+every transition; after it, ``update`` sees what ``observe`` stored. Both see all chains, and return
+one kernel for all of them.
+
+Everything that is learned lives in the kernel's arrays. The kernel that these methods receive has
+``None`` in place of its other leaves. In an eager run, ``start``, ``log_volume`` and ``update`` get
+NumPy arrays: write them against ``arrays.namespace``, or wrap them in ``jax.jit``.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Bool, Float, PyTree
+
+from jmcmc.core.arrays import AnyArray, namespace
+
+_MAX_WATCHED_COORDINATES = 64
+
+
+class Window(NamedTuple):
+    """What the chains did in one window."""
+
+    observations: PyTree
+    """The results of ``observe``, with leading axes (chains, rows)."""
+    is_used: Bool[AnyArray, "chains rows"]
+    """False for unfilled rows, and for chains that are about to be restarted."""
+    length: AnyArray
+    """The number of transitions. In a long window, rows are several transitions apart."""
+    is_last: AnyArray
+    """Whether only the closing window, with nudges but no update, is sure to follow."""
+
+    def mean(self, values: AnyArray, axis: int | tuple[int, ...] = (0, 1)) -> AnyArray:
+        """The mean over used rows, of all chains or, with ``axis=1``, of each."""
+        xp = namespace(values, self.is_used)
+        mask = self.is_used.reshape(self.is_used.shape + (1,) * (values.ndim - 2))
+        total = xp.where(mask, values, 0).sum(axis)
+        return total / xp.maximum(mask.sum(axis), 1).astype(total.dtype)
+
+
+class Update(NamedTuple):
+    """A retuned kernel, and what that says about the rest of warm-up."""
+
+    kernel: Any
+    is_settled: AnyArray
+    """Whether longer windows would change little, so that warm-up may end."""
+    is_lost: AnyArray = False
+    """Whether the kernel was so far off that the window should be repeated, not lengthened."""
+    transitions_per_draw: AnyArray = 1
+
+
+class Adaptation(eqx.Module):
+    """The default: tune nothing, and warm up until the chains have forgotten their starts."""
+
+    def window_lengths(self, num_chains: int) -> tuple[int, int, int]:
+        """Transitions in the first window, in the shortest that may be last, and in the longest.
+
+        Windows double in length until ``update`` reports that the kernel has settled.
+        """
+        return 128, 256, 2048
+
+    def prepare(self, kernel: Any) -> Any:
+        """Give the kernel the arrays that tuning will fill. Their shapes must not change later."""
+        return kernel
+
+    def start(
+        self, kernel: Any, states: PyTree, init: Callable[[PyTree], PyTree]
+    ) -> tuple[Any, PyTree]:
+        """Improve the kernel and all chains' states. ``init`` maps their positions to states."""
+        return kernel, states
+
+    def nudge(self, kernel: Any, infos: PyTree, gain: AnyArray) -> Any:
+        """Adjust the kernel after one transition of all chains. A zero gain must change nothing."""
+        return kernel
+
+    def observe(self, state: PyTree, info: PyTree) -> PyTree:
+        """What ``update`` needs to know about one chain after a transition."""
+        leaves = jax.tree.leaves(state.position)
+        flat = jnp.concatenate([jnp.ravel(leaf).astype(float) for leaf in leaves])
+        return flat[:: -(-flat.size // _MAX_WATCHED_COORDINATES)]
+
+    def log_volume(self, kernel: Any, window: Window) -> Float[AnyArray, " chains"] | None:
+        """The log volume of the mode that each chain is in, up to a shared constant.
+
+        Given this, warm-up restarts chains whose modes hold no mass. ``None`` keeps every chain.
+        """
+        return None
+
+    def update(self, kernel: Any, window: Window) -> Update:
+        """Retune the kernel after a window."""
+        persistence = lag_one_correlation(window, window.observations)
+        xp = namespace(persistence)
+        has_moved = ~xp.isnan(persistence)
+        return Update(kernel, is_settled=has_moved.any() & ~(persistence > 0.7).any())
+
+
+def lag_one_correlation(window: Window, values: AnyArray) -> AnyArray:
+    """Of successive rows, pooled within chains. NaN for a column in which no chain moved."""
+    deviations = values - window.mean(values, axis=1)[:, None]
+    later_rows = window._replace(is_used=window.is_used[:, 1:])
+    squared_jump = later_rows.mean((values[:, 1:] - values[:, :-1]) ** 2)
+    xp = namespace(squared_jump)
+    return xp.where(squared_jump > 0, 1 - squared_jump / (2 * window.mean(deviations**2)), xp.nan)

@@ -1,0 +1,1 @@
+"""Targets, supports, staging and the pytree helpers that everything else builds on."""

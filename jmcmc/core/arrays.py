@@ -1,0 +1,89 @@
+"""Array code that runs in NumPy on concrete values and in JAX under tracing.
+
+An eager JAX operation compiles on first use, for about 20 ms. Small computations between
+compiled programs are therefore written once against ``namespace(...)``, and cost nothing to start.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import PyTree
+
+T = TypeVar("T")
+
+AnyArray = Any
+"""A NumPy array, a JAX array or a tracer."""
+
+
+def is_traced(*trees: PyTree) -> bool:
+    """Whether any leaf is a tracer, so that its value cannot be seen."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def is_staging() -> bool:
+    """Whether an enclosing ``jit`` or ``scan`` turns even constants into tracers."""
+    return is_traced(jax.device_put(np.int32(0)))
+
+
+def is_key(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def is_floating(leaf: AnyArray) -> bool:
+    return jnp.issubdtype(leaf.dtype, jnp.floating)
+
+
+def namespace(*trees: PyTree) -> Any:
+    """``jax.numpy`` if any leaf is a JAX array, and otherwise ``numpy``."""
+    return jnp if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(trees)) else np
+
+
+def to_host(tree: T) -> T:
+    """Concrete JAX arrays as NumPy arrays. Tracers and keys stay as they are."""
+
+    def fetch(leaf: Any) -> Any:
+        is_concrete = isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
+        return np.asarray(leaf) if is_concrete and not is_key(leaf) else leaf
+
+    return jax.tree.map(fetch, tree)
+
+
+def matmul(left: AnyArray, right: AnyArray) -> AnyArray:
+    """A matrix product at full precision: accelerators round float32 to 10 bits by default."""
+    if isinstance(left, np.ndarray) and isinstance(right, np.ndarray):
+        return left @ right
+    return jnp.matmul(left, right, precision="highest")
+
+
+def while_loop(should_continue: Callable[[T], Any], body: Callable[[T], T], carry: T) -> T:
+    """``lax.while_loop`` under tracing, and a Python loop otherwise."""
+    while not is_traced(carry):
+        if not should_continue(carry):
+            return carry
+        carry = body(carry)
+    return jax.lax.while_loop(should_continue, body, carry)
+
+
+def select(condition: AnyArray, if_true: T, if_false: T) -> T:
+    """Choose between two pytrees. ``condition`` matches the leading axes of every leaf."""
+
+    def choose(first: AnyArray, second: AnyArray) -> AnyArray:
+        missing = max(np.ndim(first), np.ndim(second)) - np.ndim(condition)
+        mask = condition.reshape(condition.shape + (1,) * missing)
+        return namespace(mask, first, second).where(mask, first, second)
+
+    return jax.tree.map(choose, if_true, if_false)
+
+
+def spoil(tree: T, is_valid: AnyArray) -> T:
+    """Turn floating leaves to NaN unless ``is_valid``; a product spoils their gradients too."""
+
+    def scale(leaf: AnyArray) -> AnyArray:
+        if not is_floating(leaf):
+            return leaf
+        return leaf * jnp.where(is_valid, 1, jnp.nan).astype(leaf.dtype)
+
+    return jax.tree.map(scale, tree)

@@ -1,0 +1,1 @@
+"""Markov transition kernels: one file for each algorithm."""

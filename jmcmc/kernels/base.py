@@ -1,0 +1,103 @@
+"""The kernel protocol."""
+
+import abc
+from typing import Any, ClassVar, NamedTuple
+
+import equinox as eqx
+import jax
+import numpy as np
+from jax import Array
+from jaxtyping import Bool, Float, Int, PyTree
+
+from jmcmc.adaptation.base import Adaptation
+from jmcmc.core.noise import Noise, NoiseShape, seed_of
+from jmcmc.core.target import LogDensity
+
+State = Any
+"""A pytree with a ``position`` attribute, and preferably a ``logdensity`` one."""
+
+
+class Info(NamedTuple):
+    """What happened in a transition.
+
+    When a draw takes several transitions, the first two fields describe the last of them, and the
+    others cover them all. ``sample`` finds an ``Info`` anywhere inside what ``step`` returns.
+    """
+
+    is_accepted: Bool[Array, "..."]
+    acceptance_probability: Float[Array, "..."]
+    is_outside: Bool[Array, "..."]
+    """The proposal had zero density."""
+    is_nan: Bool[Array, "..."]
+    """The proposal was rejected because its density was NaN or +inf."""
+    is_divergent: Bool[Array, "..."]
+    """The integrator lost the energy, so the chain may be unable to enter part of the target."""
+    num_evaluations: Int[Array, "..."]
+    """Of the log density, with its gradient if the kernel uses one."""
+
+    def including(self, earlier: "Info", counts: Bool[Array, ""]) -> "Info":
+        """Add the flags and the cost of an earlier transition, if it ``counts``."""
+        return self._replace(
+            is_outside=self.is_outside | (counts & earlier.is_outside),
+            is_nan=self.is_nan | (counts & earlier.is_nan),
+            is_divergent=self.is_divergent | (counts & earlier.is_divergent),
+            num_evaluations=self.num_evaluations + counts * earlier.num_evaluations,
+        )
+
+
+def is_info(node: Any) -> bool:
+    return isinstance(node, Info)
+
+
+def infos_in(tree: PyTree) -> list[Info]:
+    return [node for node in jax.tree.leaves(tree, is_leaf=is_info) if is_info(node)]
+
+
+class Kernel(eqx.Module):
+    """One transition of one Markov chain: a pure function, mapped over chains by ``vmap``.
+
+    A kernel is an immutable pytree. Its floating leaves are its tunable parameters, stored
+    unconstrained so that no gradient step can make them invalid. Subclasses need only ``init``
+    and ``step``.
+    """
+
+    is_self_contained: ClassVar[bool] = False
+    """Promises that the class reads nothing but its own fields, and holds no user's function.
+    ``sample`` then need not trace it on every call. Subclasses do not inherit the promise."""
+
+    @abc.abstractmethod
+    def init(self, key: Array, logdensity: LogDensity, position: PyTree) -> State:
+        """The state of a chain at ``position``."""
+
+    @abc.abstractmethod
+    def step(self, key: Array, logdensity: LogDensity, state: State) -> tuple[State, PyTree]:
+        """The next state, and any pytree that describes the transition."""
+
+    def refresh(self, logdensity: LogDensity, state: State, position: PyTree) -> State:
+        """The state after the target or the position has changed.
+
+        The default starts afresh, which is right for a state that holds only what it can compute
+        from its position. A kernel whose state holds more must override this to keep the rest.
+        """
+        return self.init(jax.random.key(0), logdensity, position)
+
+    def adaptation(self, logdensity: LogDensity, position: PyTree) -> Adaptation:
+        """How the kernel tunes itself. Only the shapes of ``position`` may be read."""
+        return Adaptation()
+
+
+class PredrawnKernel(Kernel):
+    """A kernel that needs a fixed set of random numbers, which ``sample`` can draw in bulk."""
+
+    @abc.abstractmethod
+    def noise_shape(self, state: State) -> NoiseShape:
+        """What one transition consumes. Only the shapes of ``state`` may be read."""
+
+    @abc.abstractmethod
+    def advance(self, noise: Noise, logdensity: LogDensity, state: State) -> tuple[State, PyTree]:
+        """``step``, given its random numbers."""
+
+    def step(self, key: Array, logdensity: LogDensity, state: State) -> tuple[State, PyTree]:
+        shape = self.noise_shape(state)
+        numbers = shape.draw(seed_of(key), np.uint32(0), np.uint32(0))
+        return self.advance(shape.unpack(numbers), logdensity, state)

@@ -1,0 +1,1 @@
+"""Running kernels: warm-up, draws, checks and results."""
