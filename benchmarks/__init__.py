@@ -1,0 +1,1 @@
+"""Side-by-side timings. Run each as ``python -m benchmarks.NAME``."""
