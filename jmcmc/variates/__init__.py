@@ -1,0 +1,1 @@
+"""Direct sampling and Monte Carlo integration."""
