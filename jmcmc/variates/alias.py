@@ -1,0 +1,110 @@
+"""Walker's alias method: constant-time draws from a table that is built without a sweep.
+
+Scale n weights to a mean of 1 and give each a column of height 1. A light entry fills the rest of
+its column from a heavy one; a heavy entry that gives too much refills from the next heavy one.
+With deficits and excesses laid end to end, who gives to whom is a search in two running sums.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jaxtyping import Float, Int, UInt32
+
+from jmcmc.core import noise
+
+Words = tuple[UInt32[Array, "..."], UInt32[Array, "..."]]
+"""64 bits, the high word first."""
+
+
+class AliasTable(NamedTuple):
+    """Column ``i`` gives ``i`` with probability ``threshold[i]``, and otherwise ``alias[i]``."""
+
+    threshold: Float[Array, "*batch n"]
+    alias: Int[Array, "*batch n"]
+
+
+@jax.jit
+def build(weights: Float[Array, "*batch n"]) -> AliasTable:
+    """One table for each row of ``weights``, which need not sum to 1.
+
+    The caller checks that weights are finite, not negative and not all zero. An entry below the
+    mean keeps its probability to rounding, however small; the others share an error of a few
+    roundings of 1. The table has no derivative.
+    """
+    weights = lax.stop_gradient(weights).astype(jnp.promote_types(weights.dtype, np.float32))
+    return AliasTable(*jnp.vectorize(_build_row, signature="(n)->(n),(n)")(weights))
+
+
+def draw(table: AliasTable, words: Words, rows: tuple[Array, ...] = ()) -> Int[Array, "..."]:
+    """One index for each pair of random words, such as ``noise.threefry`` gives.
+
+    ``rows`` holds an index array for each batch axis of the table, and broadcasts with the words.
+    """
+    column, height = locate(words, table.alias.shape[-1], table.threshold.dtype)
+    cell = (*rows, column)
+    return jnp.where(height <= table.threshold[cell], column, table.alias[cell])
+
+
+def locate(words: Words, num_columns: int | Array, dtype: np.dtype) -> tuple[Array, Array]:
+    """A uniform column and a height in (0, 1]: the whole and fractional parts of one product."""
+    high, low = words
+    count = jnp.uint32(num_columns)
+    partial_fraction = high * count
+    fraction = partial_fraction + lax.mulhi(low, count)
+    column = lax.mulhi(high, count) + (fraction < partial_fraction)
+    return column.astype(np.int32), noise.uniform((fraction, low * count), dtype)
+
+
+def _build_row(weights: Float[Array, " n"]) -> tuple[Array, Array]:
+    size = len(weights)
+    index = jnp.arange(size, dtype=np.int32)
+    heaviest = jnp.argmax(weights).astype(np.int32)
+    # Two half steps: the reciprocal of a weight near the top of the range would flush to zero.
+    half_scale = jnp.ldexp(jnp.ones((), weights.dtype), -(jnp.frexp(weights.max())[1] // 2))
+    weights = lax.optimization_barrier(weights * half_scale) * half_scale
+    # The minimum stops a fused multiply-add from giving each use of the heights its own rounding.
+    height = jnp.minimum(weights * (size / weights.sum()), size)
+    is_heavy = height > 1
+
+    # Fixed point, since a float32 running sum of 10,000 terms has only three digits left.
+    gap = jnp.abs(height - 1)
+    whole = jnp.floor(gap).astype(np.uint32)
+    fraction = ((gap - jnp.floor(gap)) * 2.0**32).astype(np.uint32)
+    is_member = jnp.stack([~is_heavy, is_heavy])
+    sums = _running_sum((whole * is_member, fraction * is_member))
+    wholes, fractions = (words.ravel() for words in sums)  # The deficits, then the excesses.
+
+    # A light entry seeks the first excess to end after its deficit starts, and a heavy entry
+    # the first deficit to end no sooner than its excess.
+    own = tuple(jnp.where(is_heavy, words[1], words[0]) for words in sums)
+    bound = _subtract(own, (whole * ~is_heavy, fraction * ~is_heavy))
+    offset = jnp.where(is_heavy, 0, size).astype(np.int32)
+
+    def halve(found: Array, stride: Array) -> tuple[Array, None]:
+        probe = offset + jnp.minimum(found + stride, size) - 1
+        high, low = wholes[probe], fractions[probe]
+        is_low_before = jnp.where(is_heavy, low < bound[1], low <= bound[1])
+        is_before = (high < bound[0]) | ((high == bound[0]) & is_low_before)
+        return jnp.minimum(found + stride * is_before, size), None
+
+    strides = 2 ** np.arange(size.bit_length(), dtype=np.int32)[::-1]
+    partner, _ = lax.scan(halve, jnp.zeros_like(index), strides)
+
+    overshoot = (fractions[jnp.minimum(partner, size - 1)] - own[1]).astype(height.dtype)
+    kept = jnp.where(partner < size, 1 - overshoot * 2.0**-32, 1)
+    later_heavy = jnp.append(jnp.where(is_heavy, index, size)[1:], np.int32(size))
+    alias = jnp.where(is_heavy, lax.cummin(later_heavy, reverse=True), partner)
+    # What rounding leaves over goes to the heaviest entry, never to one of weight zero.
+    return jnp.where(is_heavy, kept, height), jnp.where(alias < size, alias, heaviest)
+
+
+def _running_sum(terms: Words) -> Words:
+    low = jnp.cumsum(terms[1], axis=-1, dtype=np.uint32)
+    return jnp.cumsum(terms[0] + (low < terms[1]), axis=-1, dtype=np.uint32), low
+
+
+def _subtract(left: tuple[Array, ...], right: Words) -> Words:
+    return left[0] - right[0] - (left[1] < right[1]), left[1] - right[1]
