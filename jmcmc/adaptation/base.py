@@ -5,7 +5,7 @@ every transition; after it, ``update`` sees what ``observe`` stored. Both see al
 one kernel for all of them.
 
 Everything that is learned lives in the kernel's arrays. The kernel that these methods receive has
-``None`` in place of its other leaves. In an eager run, ``start``, ``log_volume`` and ``update`` get
+``None`` in place of its other leaves. In an eager run, all methods but ``nudge`` and ``observe`` get
 NumPy arrays: write them against ``arrays.namespace``, or wrap them in ``jax.jit``.
 """
 
@@ -22,6 +22,19 @@ from jmcmc.core.arrays import AnyArray, namespace
 _MAX_WATCHED_COORDINATES = 64
 
 
+class Schedule(NamedTuple):
+    """Lengths of windows, in transitions. They double until the kernel has settled."""
+
+    first: int
+    shortest_last: int
+    """Warm-up goes on until a window is at least this long."""
+    longest: int
+    closing: int
+    """A final window has nudges but no update."""
+    rows: int
+    """How many observations of each chain a window keeps."""
+
+
 class Window(NamedTuple):
     """What the chains did in one window."""
 
@@ -29,10 +42,8 @@ class Window(NamedTuple):
     """The results of ``observe``, with leading axes (chains, rows)."""
     is_used: Bool[AnyArray, "chains rows"]
     """False for unfilled rows, and for chains that are about to be restarted."""
-    length: AnyArray
-    """The number of transitions. In a long window, rows are several transitions apart."""
-    is_last: AnyArray
-    """Whether only the closing window, with nudges but no update, is sure to follow."""
+    stride: AnyArray
+    """The number of transitions from one row to the next."""
 
     def mean(self, values: AnyArray, axis: int | tuple[int, ...] = (0, 1)) -> AnyArray:
         """The mean over used rows, of all chains or, with ``axis=1``, of each."""
@@ -40,6 +51,17 @@ class Window(NamedTuple):
         mask = self.is_used.reshape(self.is_used.shape + (1,) * (values.ndim - 2))
         total = xp.where(mask, values, 0).sum(axis)
         return total / xp.maximum(mask.sum(axis), 1).astype(total.dtype)
+
+    def deviations(self, values: AnyArray) -> Float[AnyArray, "chains rows columns"]:
+        """From each chain's own mean, with zeros in unused rows."""
+        shifted = values - values[:, :1]  # Exactly zero for a chain that has not moved.
+        centred = shifted - self.mean(shifted, axis=1)[:, None]
+        return namespace(centred).where(self.is_used[..., None], centred, 0)
+
+    def of_first_chains(self, num_chains: int) -> "Window":
+        """A part that is cheaper to analyse."""
+        observations, is_used = jax.tree.map(lambda leaf: leaf[:num_chains], self[:2])
+        return Window(observations, is_used, self.stride)
 
 
 class Update(NamedTuple):
@@ -50,18 +72,13 @@ class Update(NamedTuple):
     """Whether longer windows would change little, so that warm-up may end."""
     is_lost: AnyArray = False
     """Whether the kernel was so far off that the window should be repeated, not lengthened."""
-    transitions_per_draw: AnyArray = 1
 
 
 class Adaptation(eqx.Module):
     """The default: tune nothing, and warm up until the chains have forgotten their starts."""
 
-    def window_lengths(self, num_chains: int) -> tuple[int, int, int]:
-        """Transitions in the first window, in the shortest that may be last, and in the longest.
-
-        Windows double in length until ``update`` reports that the kernel has settled.
-        """
-        return 128, 256, 2048
+    def schedule(self, num_chains: int) -> Schedule:
+        return Schedule(first=128, shortest_last=256, longest=2048, closing=0, rows=16)
 
     def prepare(self, kernel: Any) -> Any:
         """Give the kernel the arrays that tuning will fill. Their shapes must not change later."""
@@ -97,11 +114,15 @@ class Adaptation(eqx.Module):
         has_moved = ~xp.isnan(persistence)
         return Update(kernel, is_settled=has_moved.any() & ~(persistence > 0.7).any())
 
+    def transitions_per_draw(self, kernel: Any, window: Window) -> AnyArray:
+        """How far apart draws should be, judging by the closing window."""
+        return 1
+
 
 def lag_one_correlation(window: Window, values: AnyArray) -> AnyArray:
-    """Of successive rows, pooled within chains. NaN for a column in which no chain moved."""
-    deviations = values - window.mean(values, axis=1)[:, None]
+    """Of successive rows, about the mean of all chains. NaN for a column that is constant."""
+    variance = window.mean((values - window.mean(values)) ** 2)
     later_rows = window._replace(is_used=window.is_used[:, 1:])
     squared_jump = later_rows.mean((values[:, 1:] - values[:, :-1]) ** 2)
     xp = namespace(squared_jump)
-    return xp.where(squared_jump > 0, 1 - squared_jump / (2 * window.mean(deviations**2)), xp.nan)
+    return xp.where(squared_jump > 0, 1 - squared_jump / (2 * variance), xp.nan)

@@ -4,6 +4,7 @@ An eager JAX operation compiles on first use, for about 20 ms. Small computation
 compiled programs are therefore written once against ``namespace(...)``, and cost nothing to start.
 """
 
+import copy
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -87,3 +88,39 @@ def spoil(tree: T, is_valid: AnyArray) -> T:
         return leaf * jnp.where(is_valid, 1, jnp.nan).astype(leaf.dtype)
 
     return jax.tree.map(scale, tree)
+
+
+def cond(condition: AnyArray, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
+    """``lax.cond`` under tracing, and a Python branch otherwise."""
+    if is_traced(condition):
+        return jax.lax.cond(condition, if_true, if_false)
+    return if_true() if condition else if_false()
+
+
+def cast_like(tree: T, like: T) -> T:
+    """``tree`` with arrays of the same dtypes as ``like``, as the carry of a loop must have."""
+    xp = namespace(tree)
+    return jax.tree.map(lambda new, old: xp.asarray(new, old.dtype), tree, like)
+
+
+def replace(module: T, **fields: Any) -> T:
+    """A copy of a module with some fields changed, without running its constructor."""
+    changed = copy.copy(module)
+    for name, value in fields.items():
+        object.__setattr__(changed, name, value)
+    return changed
+
+
+@jax.custom_batching.custom_vmap
+def any_in_batch(flag: AnyArray) -> AnyArray:
+    """``flag``, or under ``vmap`` whether it is set for any member.
+
+    As a loop's condition it keeps the counter shared, and spares a masked copy of the whole carry
+    in each iteration. The body must then leave a finished member's results alone.
+    """
+    return flag
+
+
+@any_in_batch.def_vmap
+def _any_in_batch_rule(size: int, is_batched: Any, flags: AnyArray) -> tuple[AnyArray, bool]:
+    return any_in_batch(flags.any()), False

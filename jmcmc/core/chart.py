@@ -18,7 +18,7 @@ Coordinates = Float[AnyArray, "*batch dimension"]
 
 # Far enough out, a constrained value rounds onto its boundary. The mass there is real but cannot
 # be reached, so it gets a finite density: proposals to it count as divergent, and are reported.
-_LOG_DENSITY_BEYOND_PRECISION = -1e30
+LOG_DENSITY_BEYOND_PRECISION = -1e30
 
 
 class Chart(eqx.Module):
@@ -82,7 +82,7 @@ class Chart(eqx.Module):
             return jnp.asarray(logdensity(position))
         terms = (jnp.sum(support.log_jacobian(free)) for support, free in self._parts(coordinates))
         value = logdensity.logdensity(position) + sum(terms)
-        return jnp.where(logdensity.contains(position), value, _LOG_DENSITY_BEYOND_PRECISION)
+        return jnp.where(logdensity.contains(position), value, LOG_DENSITY_BEYOND_PRECISION)
 
     def _parts(self, coordinates: Coordinates) -> Iterator[tuple[Support, AnyArray]]:
         start = 0

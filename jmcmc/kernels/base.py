@@ -1,7 +1,7 @@
 """The kernel protocol."""
 
 import abc
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -15,6 +15,9 @@ from jmcmc.core.target import LogDensity
 
 State = Any
 """A pytree with a ``position`` attribute, and preferably a ``logdensity`` one."""
+
+CHAIN_AXIS = "chains"
+"""The name of the axis over which ``sample`` maps a kernel, for those whose chains interact."""
 
 
 class Info(NamedTuple):
@@ -61,10 +64,6 @@ class Kernel(eqx.Module):
     and ``step``.
     """
 
-    is_self_contained: ClassVar[bool] = False
-    """Promises that the class reads nothing but its own fields, and holds no user's function.
-    ``sample`` then need not trace it on every call. Subclasses do not inherit the promise."""
-
     @abc.abstractmethod
     def init(self, key: Array, logdensity: LogDensity, position: PyTree) -> State:
         """The state of a chain at ``position``."""
@@ -87,7 +86,7 @@ class Kernel(eqx.Module):
 
 
 class PredrawnKernel(Kernel):
-    """A kernel that needs a fixed set of random numbers, which ``sample`` can draw in bulk."""
+    """A kernel that needs a fixed set of random numbers, which ``sample`` draws in one go."""
 
     @abc.abstractmethod
     def noise_shape(self, state: State) -> NoiseShape:

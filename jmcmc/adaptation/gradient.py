@@ -1,0 +1,173 @@
+"""Warm-up for kernels that use gradients: climb, then fit a preconditioner and a trajectory."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import PyTree
+
+from jmcmc.adaptation import fisher, length
+from jmcmc.adaptation.base import Adaptation, Schedule, Update, Window, lag_one_correlation
+from jmcmc.adaptation.climb import climb
+from jmcmc.adaptation.preconditioner import MAX_DENSE_DIMENSION, Preconditioner
+from jmcmc.adaptation.step_size import acceptance_surplus
+from jmcmc.core.arrays import AnyArray, cast_like, namespace, replace, select
+from jmcmc.core.chart import Chart
+
+_MAX_FITTED_CHAINS = 128
+# Below this many steps, a trajectory keeps its length while the step size is nudged. Above it, the
+# cost of a window stays bounded however far the step size falls.
+_LOG_ELASTIC_STEPS = math.log(32)
+
+
+class Observation(NamedTuple):
+    coordinates: AnyArray
+    gradient: AnyArray
+    hit_wall: AnyArray
+
+
+class GradientAdaptation(Adaptation):
+    """For a kernel with ``log_step_size``, ``preconditioner`` and ``jitter``.
+
+    Its state has a ``point`` with a gradient. With ``tunes_length`` it has ``log_num_steps`` too.
+    """
+
+    chart: Chart
+    target_acceptance: float = eqx.field(static=True)
+    jitter: float = eqx.field(static=True)
+    tunes_length: bool = eqx.field(static=True)
+
+    def schedule(self, num_chains: int) -> Schedule:
+        fitted = min(self.chart.dimension, MAX_DENSE_DIMENSION)
+        first = max(16, math.ceil(2 * fitted / min(num_chains, _MAX_FITTED_CHAINS)))
+        last = max(32, 2 * first, 256 // num_chains)
+        closing = max(16, 128 // num_chains)
+        return Schedule(first, last, longest=max(512, 2 * last), closing=closing, rows=last)
+
+    def prepare(self, kernel: Any) -> Any:
+        dtype = self.chart.dtype
+        kernel = replace(
+            kernel,
+            log_step_size=kernel.log_step_size.astype(dtype),
+            preconditioner=kernel.preconditioner.completed(
+                self.chart.dimension, dtype, low_rank=True
+            ),
+            jitter=self.jitter if kernel.jitter is None else kernel.jitter,
+        )
+        if self.tunes_length:
+            return replace(kernel, log_num_steps=kernel.log_num_steps.astype(dtype))
+        return kernel
+
+    def start(
+        self, kernel: Any, states: PyTree, init: Callable[[PyTree], PyTree]
+    ) -> tuple[Any, PyTree]:
+        point, log_scale = climb(lambda x: init(self.chart.position(x)).point, states.point)
+        mixing = kernel.preconditioner.mixing
+        preconditioner = Preconditioner(log_scale, mixing and mixing.identity())
+        log_step_size = np.log(0.7 * self.chart.dimension**-0.25)
+        started = self._retuned(kernel, preconditioner, log_step_size, math.log(math.pi / 2))
+        return started, states._replace(
+            position=self.chart.position(point.coordinates), point=point
+        )
+
+    def nudge(self, kernel: Any, infos: PyTree, gain: AnyArray) -> Any:
+        surplus = acceptance_surplus(infos.acceptance_probability, self.target_acceptance)
+        # Smaller steps do not avoid a wall; only shorter trajectories do. So walls count for less,
+        # and up to a third of trajectories may end beyond one.
+        hit_wall = _hit_wall(infos)
+        change = gain * jnp.where(hit_wall, jnp.maximum(surplus, -2), surplus).mean()
+        kernel = replace(kernel, log_step_size=kernel.log_step_size + change)
+        if not self.tunes_length:
+            return kernel
+        compensated = kernel.log_num_steps - gain * jnp.where(hit_wall, 0, surplus).mean()
+        is_elastic = jnp.maximum(compensated, kernel.log_num_steps) < _LOG_ELASTIC_STEPS
+        log_num_steps = jnp.where(is_elastic, compensated, kernel.log_num_steps)
+        return replace(kernel, log_num_steps=log_num_steps)
+
+    def observe(self, state: PyTree, info: PyTree) -> Observation:
+        return Observation(state.point.coordinates, state.point.gradient, _hit_wall(info))
+
+    def log_volume(self, kernel: Any, window: Window) -> AnyArray:
+        xp = namespace(window)
+        draw_spread, gradient_spread = (
+            xp.sqrt(window.mean(window.deviations(values) ** 2, axis=1))
+            for values in window.observations[:2]
+        )
+        walls = _walls(window, axis=1)[:, None]
+        return fisher.log_scales(draw_spread, gradient_spread, walls).sum(1)
+
+    def update(self, kernel: Any, window: Window) -> Update:
+        window = window.of_first_chains(_MAX_FITTED_CHAINS)
+        xp = namespace(window)
+        coordinates, dimension = window.observations.coordinates, self.chart.dimension
+        count = window.is_used.sum().astype(coordinates.dtype)
+        draws, gradients = (
+            window.deviations(values).reshape(-1, dimension) / xp.sqrt(count)
+            for values in window.observations[:2]
+        )
+        walls = _walls(window)
+        fit = fisher.fit(kernel.preconditioner, draws, gradients, count, walls)
+
+        # The step size is limited by the whitened gradients, whose change we can measure.
+        before, after = (
+            (preconditioner.pull(gradients) ** 2).sum() + walls
+            for preconditioner in (kernel.preconditioner, fit.preconditioner)
+        )
+        log_step_size = kernel.log_step_size + xp.log(before / after) / 2
+        log_step_size = xp.fmin(log_step_size, math.log(1.5 * dimension**-0.25))
+        log_length = xp.log(length.trajectory_length(fit.whitened, count))
+        is_long_enough = True
+        if self.tunes_length:
+            is_walled = walls > 0.5
+            most_steps = kernel.log_num_steps + xp.where(is_walled, 0, math.log(8))
+            log_length = xp.minimum(log_length, log_step_size + xp.maximum(most_steps, 1))
+            log_length = xp.minimum(log_length, log_step_size + math.log(length.MAX_STEPS))
+            is_long_enough = log_length - log_step_size < xp.maximum(kernel.log_num_steps + 0.7, 2)
+        retuned = self._retuned(kernel, fit.preconditioner, log_step_size, log_length)
+
+        moves = ((coordinates[:, 1:] != coordinates[:, :-1]).any(2) & window.is_used[:, 1:]).sum()
+        is_usable = moves > 1.2 * min(dimension, MAX_DENSE_DIMENSION) + 2
+        for leaf in jax.tree.leaves(retuned):
+            is_usable &= xp.isfinite(leaf).all()
+        # Even independent draws leave the least overlap at the lower Marchenko-Pastur edge.
+        coverage = (
+            fit.least_overlap / (1 - xp.sqrt(min(dimension, MAX_DENSE_DIMENSION) / count)) ** 2
+        )
+        return Update(
+            select(is_usable, retuned, kernel),
+            is_settled=is_usable & is_long_enough & (coverage > 0.4),
+            is_lost=~is_usable | (coverage < 0.01),
+        )
+
+    def transitions_per_draw(self, kernel: Any, window: Window) -> AnyArray:
+        if not self.tunes_length:
+            return 1
+        window = window.of_first_chains(_MAX_FITTED_CHAINS)
+        correlation = lag_one_correlation(window, window.observations.coordinates)
+        xp = namespace(window)
+        return length.transitions_to_forget(
+            correlation, xp.maximum(xp.exp(kernel.log_num_steps), 1)
+        )
+
+    def _retuned(
+        self, kernel: Any, preconditioner: Preconditioner, log_step_size: Any, log_length: Any
+    ) -> Any:
+        retuned = replace(kernel, preconditioner=preconditioner, log_step_size=log_step_size)
+        if self.tunes_length:
+            retuned = replace(retuned, log_num_steps=log_length - log_step_size)
+        return cast_like(retuned, kernel)
+
+
+def _hit_wall(info: PyTree) -> AnyArray:
+    return (info.is_outside | info.is_nan) & ~info.is_divergent
+
+
+def _walls(window: Window, axis: int | tuple[int, ...] = (0, 1)) -> AnyArray:
+    """From 0 to 1: how much the chains are confined by walls."""
+    observations = window.observations
+    rate = window.mean(observations.hit_wall.astype(observations.coordinates.dtype), axis)
+    return namespace(rate).minimum(3 * rate, 1)

@@ -1,0 +1,42 @@
+"""How long trajectories should be, and how many should separate two draws."""
+
+import math
+
+from jaxtyping import Float
+
+from jmcmc.core.arrays import AnyArray, matmul, namespace
+
+MAX_STEPS = 1024
+"""In one trajectory. Further trajectories are added to a draw only within this total."""
+
+_MAX_TRANSITIONS_PER_DRAW = 32
+_CORRELATION_BETWEEN_DRAWS = 0.25
+_CHEAP_NUM_STEPS = 16
+
+
+def trajectory_length(whitened: Float[AnyArray, "rows dimension"], count: AnyArray) -> AnyArray:
+    """A quarter turn along the widest direction, after which a Gaussian has forgotten its start.
+
+    ``whitened`` holds ``count`` deviations, scaled so that its Gram matrix is their covariance.
+    """
+    xp = namespace(whitened)
+    direction = whitened[xp.argmax((whitened**2).sum(1))]
+    for _ in range(6):
+        direction = matmul(matmul(whitened, direction), whitened)
+        variance = xp.sqrt((direction**2).sum())
+        direction = direction / variance
+    # Noise alone puts the top eigenvalue at the Marchenko-Pastur edge.
+    edge = (1 + xp.sqrt(whitened.shape[1] / count)) ** 2
+    width = xp.sqrt(xp.maximum(variance + 1 - edge, 1))
+    # Width that whitening could not remove means curved or heavy tails, which take longer.
+    return math.pi / 2 * width * xp.minimum(width, 1.5)
+
+
+def transitions_to_forget(correlation: AnyArray, num_steps: AnyArray) -> AnyArray:
+    """Transitions after which the slowest coordinate is nearly independent of its past."""
+    xp = namespace(correlation, num_steps)
+    slowest = xp.clip(xp.where(xp.isnan(correlation), 0, abs(correlation)).max(), 0.01, 0.999)
+    needed = xp.round(math.log(_CORRELATION_BETWEEN_DRAWS) / xp.log(slowest))
+    # A second short trajectory covers for rejections, and costs less than the rest of a call.
+    needed = xp.maximum(needed, xp.where(num_steps <= _CHEAP_NUM_STEPS, 2, 1))
+    return xp.clip(xp.minimum(needed, MAX_STEPS // num_steps), 1, _MAX_TRANSITIONS_PER_DRAW)
