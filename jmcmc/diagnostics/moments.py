@@ -6,8 +6,10 @@ give NaN for a column that is constant or not finite, and for chains too short t
 
 import math
 
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
+from numpy.lib.stride_tricks import sliding_window_view
 
 from jmcmc.core.arrays import AnyArray, namespace
 
@@ -17,12 +19,13 @@ PerColumn = Float[AnyArray, " columns"]
 
 _MIN_DRAWS_FOR_ESS = 10
 _MIN_DRAWS_FOR_RHAT = 4
+_EARLY_LAGS = 48
 
 
 @np.errstate(all="ignore")
 def basic_ess(values: Values) -> PerColumn:
-    """The effective sample size of each column's mean, to single precision."""
-    return series_ess(standardise(as_series(values)).astype(np.float32))
+    """The effective sample size of each column's mean."""
+    return series_ess(standardise(as_series(values)))
 
 
 @np.errstate(all="ignore")
@@ -39,18 +42,40 @@ def as_series(values: Values) -> Series:
 
 def standardise(series: Series) -> Series:
     """Within [−1, 1], so that squares can neither overflow nor vanish."""
-    shifted = series - series[:, :1, :1]
-    shifted = shifted.astype(np.promote_types(shifted.dtype, np.float32))
-    return shifted / abs(shifted).max((1, 2), keepdims=True)
+    shifted, scale = _shift_and_scale(series)
+    return shifted / scale
+
+
+def _shift_and_scale(series: Series) -> tuple[Series, Float[AnyArray, "columns 1 1"]]:
+    shifted = series.astype(jnp.promote_types(series.dtype, np.float32)) - series[:, :1, :1]
+    scale = abs(shifted).max((1, 2), keepdims=True)
+    return shifted, scale + (scale == 0)
+
+
+def sd_and_mcse(series: Series) -> tuple[PerColumn, PerColumn]:
+    shifted, scale = _shift_and_scale(series)
+    standard = shifted / scale
+    size = math.prod(series.shape[1:])
+    sd = scale.ravel() * (standard.var((1, 2)) * size / (size - 1)) ** 0.5
+    return sd, sd / series_ess(standard) ** 0.5
+
+
+def without_middle(series: Series) -> Series:
+    """Chains of even length, by leaving out a middle draw. Those too short to split stay whole."""
+    draws = series.shape[-1]
+    if draws % 2 == 0 or draws < _MIN_DRAWS_FOR_RHAT:
+        return series
+    halves = [series[..., : draws // 2], series[..., draws // 2 + 1 :]]
+    nan_unless_finite = 0 * series[..., draws // 2, None]
+    return namespace(series).concatenate(halves, -1) + nan_unless_finite
 
 
 def split(series: Series) -> Series:
-    """Each chain as two, so that a trend shows as disagreement. An odd middle draw is left out."""
+    """Each chain as two, if it is long enough, so that a trend shows as disagreement."""
     columns, chains, draws = series.shape
-    half = draws // 2
-    if draws % 2:
-        series = namespace(series).concatenate([series[..., :half], series[..., half + 1 :]], -1)
-    return series.reshape(columns, 2 * chains, half)
+    if draws < _MIN_DRAWS_FOR_RHAT:
+        return series
+    return without_middle(series).reshape(columns, 2 * chains, draws // 2)
 
 
 def undefined(series: Series) -> PerColumn:
@@ -94,14 +119,31 @@ def autocovariance(deviations: Series) -> Float[AnyArray, "columns lags"]:
     return fft.irfft(power, length)[:, :draws] * (length / draws)
 
 
+def _early_autocovariance(deviations: np.ndarray) -> Float[np.ndarray, "columns lags"]:
+    """The first lags of ``autocovariance``, as dot products."""
+    draws = deviations.shape[-1]
+    padding = np.zeros((*deviations.shape[:2], _EARLY_LAGS - 1), deviations.dtype)
+    shifted = sliding_window_view(np.concatenate([deviations, padding], -1), draws, axis=-1)
+    return np.vecdot(shifted, deviations[:, :, None]).mean(1) / draws
+
+
 def _pooled_autocorrelation(series: Series) -> Float[AnyArray, "columns lags"]:
-    """Disagreement between chains counts as correlation at every lag."""
+    """At all lags that Geyer's sum needs. Disagreement between chains counts at every lag."""
     draws = series.shape[-1]
     means = series.mean(-1, keepdims=True)
-    covariance = autocovariance(series - means)
-    variance = covariance[:, :1]
-    shortfall = (variance * (draws / (draws - 1)) - covariance) / (variance + means.var(1, ddof=1))
-    return 1 - shortfall * (np.arange(draws) > 0)
+    deviations, between = series - means, means.var(1, ddof=1)
+
+    def correlation(covariance: AnyArray) -> AnyArray:
+        variance = covariance[:, :1]
+        shortfall = (variance * (draws / (draws - 1)) - covariance) / (variance + between)
+        return 1 - shortfall * (np.arange(covariance.shape[1]) > 0)
+
+    # The sum usually ends early, and NumPy finds a few lags much faster than all of them.
+    if isinstance(series, np.ndarray) and draws > 4 * _EARLY_LAGS:
+        early = correlation(_early_autocovariance(deviations))
+        if not (early[:, :-2:2] + early[:, 1:-2:2] > 0).all(1).any():
+            return early
+    return correlation(autocovariance(deviations))
 
 
 def _integrated_time(correlation: Float[AnyArray, "columns lags"]) -> PerColumn:
