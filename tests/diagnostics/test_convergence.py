@@ -31,7 +31,6 @@ DRAWS = {
     "trend": CHAINS + np.linspace(0, 2, 600),
     "integers": np.round(2 * CHAINS).astype(np.int64),
     "rejections": np.repeat(CHAINS[:, :200], 3, axis=1),
-    "far from zero": 1e9 + CHAINS,
 }
 
 
@@ -42,6 +41,11 @@ def test_matches_arviz(case):
         tolerance = 1e-3 if name == "rhat" else 1e-6
         expected = theirs(DRAWS[case].astype(float))
         np.testing.assert_allclose(ours(DRAWS[case]), expected, rtol=tolerance, err_msg=name)
+
+
+def test_distance_from_zero_changes_nothing():
+    for statistic in OURS:
+        np.testing.assert_allclose(statistic(1e9 + CHAINS), statistic(CHAINS), rtol=1e-4)
 
 
 def test_one_chain():
@@ -93,7 +97,7 @@ def test_frozen_chains_are_worth_one_draw_each():
 
 
 def test_jit_and_vmap_agree_with_eager_calls():
-    cases = [*(draws[:, :101] for draws in DRAWS.values() if draws.shape[1] > 100)][:-1]
+    cases = [*(draws[:, :101] for draws in DRAWS.values() if draws.shape[1] > 100)]
     draws = np.stack([*cases, *UNDEFINED.values()], -1).astype(np.float32)
     tree = {"real": draws, "count": DRAWS["integers"][:, :101], "flag": CHAINS[:, :101] > 0}
 
