@@ -5,6 +5,7 @@ it was first traced. ``stage`` traces it afresh instead. The arrays it reads bec
 and the rest is compared by structure, so new data reuses compiled code and is never ignored.
 """
 
+import functools
 import hashlib
 import weakref
 from collections.abc import Callable, Hashable
@@ -99,6 +100,12 @@ class _Program:
         return isinstance(other, _Program) and (self is other or self._identity == other._identity)
 
 
+@functools.lru_cache(maxsize=512)
+def _first_equal(program: _Program) -> _Program:
+    """Every dispatch compares programs, which is immediate when they are the same object."""
+    return program
+
+
 class Staged(eqx.Module):
     """A traced function, whose leaves are the arrays that it reads."""
 
@@ -152,7 +159,7 @@ def stage(
     if differentiable:
         derivative = _describe_derivative(jaxpr) if description.has_loose_rule else None
         identity = (identity, description.jitted_rule_owners, derivative)
-    return Staged(data, _Program(jaxpr, output, identity))
+    return Staged(data, _first_equal(_Program(jaxpr, output, identity)))
 
 
 def _describe_derivative(jaxpr: Any) -> Hashable:
@@ -172,26 +179,3 @@ def _describe_derivative(jaxpr: Any) -> Hashable:
         return _describe(jax.make_jaxpr(pull_back)(*(var.aval for var in jaxpr.invars))).structure
     except (TypeError, ValueError, NotImplementedError, jax.errors.UnexpectedTracerError):
         return object()  # Nothing is known of its rules, so it equals no other function.
-
-
-class Function(eqx.Module):
-    """A plain function as a pytree without leaves, so that what holds it can pass through jit."""
-
-    function: Callable[..., Any] = eqx.field(static=True)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.function(*args, **kwargs)
-
-
-def as_pytree_callable(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Wrap a plain function. A module stays as it is, so that its weights can be tuned."""
-    return Function(function) if jax.tree_util.all_leaves([function]) else function
-
-
-def split_code(tree: PyTree) -> tuple[PyTree, PyTree]:
-    """The arrays of a pytree, and the rest. ``join_code`` puts them together again."""
-    return eqx.partition(tree, eqx.is_array, is_leaf=lambda node: isinstance(node, Function))
-
-
-def join_code(arrays: PyTree, code: PyTree) -> PyTree:
-    return eqx.combine(arrays, code, is_leaf=lambda node: isinstance(node, Function))

@@ -100,3 +100,31 @@ class PredrawnKernel(Kernel):
         shape = self.noise_shape(state)
         numbers = shape.draw(seed_of(key), np.uint32(0), np.uint32(0))
         return self.advance(shape.unpack(numbers), logdensity, state)
+
+
+class _Borrowed(Kernel):
+    """Gives the protocol's defaults to an object that has only ``init`` and ``step``."""
+
+    inner: Any
+
+    def init(self, key: Array, logdensity: LogDensity, position: PyTree) -> State:
+        return self.inner.init(key, logdensity, position)
+
+    def step(self, key: Array, logdensity: LogDensity, state: State) -> tuple[State, PyTree]:
+        return self.inner.step(key, logdensity, state)
+
+    def refresh(self, logdensity: LogDensity, state: State, position: PyTree) -> State:
+        return getattr(self.inner, "refresh", super().refresh)(logdensity, state, position)
+
+
+def as_kernel(kernel: Any, name: str = "kernel") -> Kernel:
+    if isinstance(kernel, Kernel):
+        return kernel
+    if isinstance(kernel, type):
+        raise TypeError(f"{name} must be an instance. Write {kernel.__name__}(), with parentheses.")
+    if not (hasattr(kernel, "init") and hasattr(kernel, "step")):
+        raise TypeError(
+            f"{name} must have init and step methods, as jmcmc.NUTS() has, but it is of type "
+            f"{type(kernel).__name__}. Wrap a proposal in jmcmc.Metropolis."
+        )
+    return _Borrowed(kernel)

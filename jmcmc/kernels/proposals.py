@@ -15,8 +15,8 @@ from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
+from jmcmc.core.code import as_pytree_callable
 from jmcmc.core.inputs import require_callable
-from jmcmc.core.staging import as_pytree_callable
 from jmcmc.core.target import Scalar
 
 __all__ = ["Asymmetric", "Independent", "Proposal", "Symmetric"]

@@ -1,0 +1,164 @@
+"""A kernel and a target, bound into functions of arrays over all chains."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Bool, Float, PyTree
+
+from jmcmc.adaptation.base import Adaptation
+from jmcmc.core import noise
+from jmcmc.core.arrays import AnyArray, cast_like, is_floating
+from jmcmc.core.code import Code, is_library_code, split_code
+from jmcmc.core.noise import Seed
+from jmcmc.core.staging import shape_of, stage
+from jmcmc.core.target import Target
+from jmcmc.kernels.base import CHAIN_AXIS, Kernel, PredrawnKernel, State
+
+# Random numbers are addressed by (counter, chain), so a run can stop and resume anywhere.
+POSITIONS_COUNTER = 0
+INIT_COUNTER = 1
+FIRST_TRANSITION_COUNTER = 2
+
+
+class Chains(NamedTuple):
+    """Everything that a transition changes. States and infos have a leading axis of chains."""
+
+    kernel: PyTree
+    """Its arrays only."""
+    states: State
+    infos: PyTree
+
+
+class Started(NamedTuple):
+    states: State
+    logdensity: Float[AnyArray, " chains"]
+    is_valid: Bool[AnyArray, " chains"]
+
+
+class Row(NamedTuple):
+    """What is stored of all chains at one time: a draw, or an observation during warm-up."""
+
+    values: PyTree
+    logdensity: Float[AnyArray, " chains"]
+    infos: PyTree
+
+
+class _Bound(eqx.Module):
+    target: Target
+    code: Code
+    adaptation: Adaptation | None
+
+    def init(self, kernel: PyTree, seed: Seed, positions: PyTree) -> Started:
+        def init_one(chain: AnyArray, position: PyTree) -> Started:
+            key = noise.keys(seed, INIT_COUNTER, chain)
+            state = self.code.join(kernel).init(key, self.target, position)
+            return self._started(state, position)
+
+        return _for_each_chain(init_one, positions)
+
+    def refresh(self, kernel: PyTree, states: State) -> Started:
+        def refresh_one(chain: AnyArray, state: State) -> Started:
+            refreshed = self.code.join(kernel).refresh(self.target, state, state.position)
+            return self._started(refreshed, state.position)
+
+        return _for_each_chain(refresh_one, states)
+
+    def transition(
+        self, kernel: PyTree, states: State, seed: Seed, counter: AnyArray, gain: AnyArray
+    ) -> Chains:
+        whole = self.code.join(kernel)
+
+        def step_one(chain: AnyArray, state: State) -> tuple[State, PyTree]:
+            if type(whole).step is not PredrawnKernel.step:
+                return whole.step(noise.keys(seed, counter, chain), self.target, state)
+            shape = whole.noise_shape(state)
+            numbers = shape.unpack(shape.draw(seed, counter, chain))
+            return whole.advance(numbers, self.target, state)
+
+        states, infos = _for_each_chain(step_one, states)
+        if self.adaptation is not None:
+            kernel = cast_like(self.adaptation.nudge(kernel, infos, gain), kernel)
+        return Chains(kernel, states, infos)
+
+    def observe(self, states: State, infos: PyTree) -> Row:
+        values = (
+            None if self.adaptation is None else jax.vmap(self.adaptation.observe)(states, infos)
+        )
+        return Row(values, jax.vmap(self._logdensity)(states), None)
+
+    def _logdensity(self, state: State) -> AnyArray:
+        is_cached = getattr(getattr(state, "logdensity", None), "shape", None) == ()
+        return state.logdensity if is_cached else self.target(state.position)
+
+    def _started(self, state: State, position: PyTree) -> Started:
+        if not hasattr(state, "position"):
+            raise TypeError(
+                "A kernel's state must have a position attribute, as a NamedTuple can, but init "
+                f"returned a {type(state).__name__}."
+            )
+        logdensity = self._logdensity(state)
+        is_valid = jnp.isfinite(logdensity) & self.target.contains(position)
+        for leaf in filter(is_floating, jax.tree.leaves(position)):
+            is_valid &= jnp.isfinite(leaf).all()
+        return Started(state, logdensity, is_valid)
+
+
+def _for_each_chain(function: Callable[[AnyArray, PyTree], Any], tree: PyTree) -> Any:
+    indices = jax.lax.iota(np.uint32, len(jax.tree.leaves(tree)[0]))
+    return jax.vmap(function, axis_name=CHAIN_AXIS)(indices, tree)
+
+
+@jax.jit
+def call(function: Callable[..., Any], *arguments: PyTree) -> Any:
+    """Compile a callable pytree. Its trace is kept, and serves loops and shape queries too."""
+    return function(*arguments)
+
+
+class Engine(NamedTuple):
+    """Callable pytrees that hold all the data that they read, so that compiled code can be reused.
+
+    ``kernel`` arguments are the kernel's arrays.
+    """
+
+    begin: Callable[..., Started]
+    """``(kernel, seed, positions)``, or on resuming ``(kernel, states)``."""
+    transition: Callable[[PyTree, State, Seed, AnyArray, AnyArray], Chains]
+    """``(kernel, states, seed, counter, gain)``."""
+    observe: Callable[[State, PyTree], Row]
+    record: Callable[[PyTree], PyTree] | None
+    """Of one position."""
+
+
+def bind(
+    kernel: Kernel,
+    target: Target,
+    adaptation: Adaptation | None,
+    record: Callable[[PyTree], PyTree] | None,
+    *,
+    positions: PyTree,
+    states: State = None,
+) -> Engine:
+    """Start from ``positions``, or if ``states`` are given, from those. Only shapes are read."""
+    arrays, code = split_code(kernel)
+    bound = _Bound(target, code, adaptation)
+    seed = np.zeros(2, np.uint32)
+    if record is not None:
+        record = stage(record, shape_of(positions, leading_axes=1))
+    begin = _Bound.init if states is None else _Bound.refresh
+    methods: list[Any] = [
+        jax.tree_util.Partial(method, bound)
+        for method in (begin, _Bound.transition, _Bound.observe)
+    ]
+    if is_library_code(kernel):
+        return Engine(methods[0], methods[1], methods[2], record)
+    # A user's code may read data that has changed since the last call, so it is traced again.
+    examples = (seed, positions) if states is None else (states,)
+    staged_begin = stage(methods[0], arrays, *examples)
+    states = staged_begin.output.states
+    transition = stage(methods[1], arrays, states, seed, np.uint32(0), np.float32(0))
+    observe = stage(methods[2], states, transition.output.infos)
+    return Engine(staged_begin, transition, observe, record)

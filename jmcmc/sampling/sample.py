@@ -1,0 +1,137 @@
+"""``sample`` and ``resume``: checking what users pass, and handing it to a run."""
+
+from collections.abc import Callable
+from typing import Any
+
+from jax import Array
+from jaxtyping import PyTree
+
+from jmcmc.core.arrays import is_traced, to_host
+from jmcmc.core.code import as_pytree_callable, split_code
+from jmcmc.core.guard import sensitivity
+from jmcmc.core.inputs import as_count, as_key, require_callable
+from jmcmc.core.noise import seed_of
+from jmcmc.core.staging import shape_of
+from jmcmc.core.status import warn
+from jmcmc.core.target import stage_target
+from jmcmc.kernels.base import Kernel, as_kernel
+from jmcmc.kernels.mams import MAMS
+from jmcmc.sampling.engine import Row, bind
+from jmcmc.sampling.run import Job, Lengths, execute, run_from_outcome, run_from_positions
+from jmcmc.sampling.samples import Samples, Settings
+from jmcmc.sampling.starts import initial_positions
+
+
+def sample(
+    key: Array,
+    logdensity: Callable[..., Any],
+    initial_position: Any,
+    *,
+    kernel: Kernel | None = None,
+    args: tuple[Any, ...] = (),
+    support: PyTree = None,
+    num_chains: int | None = None,
+    chain_axis: int | None = None,
+    num_warmup: int | None = None,
+    num_draws: int = 1000,
+    thin: int = 1,
+    record: Callable[[PyTree], PyTree] | None = None,
+    progress: bool | None = None,
+) -> Samples:
+    """Tune a kernel to a log density, run Markov chains, and check them.
+
+    This is a pure function: it works under ``jit``, ``vmap`` and ``scan``, and one key gives one
+    result. A run that fails its checks has ``ok`` false, and if it is eager, warns.
+
+    Args:
+        key: A PRNG key.
+        logdensity: ``logdensity(position, *args)``, up to a constant.
+        initial_position: One position, which is any pytree of arrays; a function from a key to
+            one; or with ``chain_axis``, one for each chain.
+        kernel: The transition rule. The default, ``MAMS()``, needs a differentiable density.
+        args: Data for ``logdensity``. Closing over it works equally well.
+        support: Constraints, in the structure of the position. See ``jmcmc.support``.
+        num_chains: 4, unless ``chain_axis`` sets it.
+        chain_axis: The axis of each leaf of ``initial_position`` that runs over chains.
+        num_warmup: Transitions of tuning. ``None`` takes as many as needed, and 0 runs the kernel
+            exactly as given.
+        num_draws: To keep from each chain.
+        thin: Keep one draw in this many.
+        record: ``record(position)`` is stored in place of the position.
+        progress: Whether an eager run shows a bar. By default it does after two seconds.
+
+    >>> samples = jmcmc.sample(jax.random.key(0), lambda x: -x @ x / 2, jnp.zeros(3))
+    >>> samples.draws.shape
+    (4, 1000, 3)
+    """
+    seed = to_host(seed_of(as_key(key)))
+    require_callable("logdensity", logdensity, "logdensity(position, *args)")
+    kernel = MAMS() if kernel is None else as_kernel(kernel)
+    lengths = Lengths(
+        num_draws=as_count("num_draws", num_draws),
+        num_warmup=None if num_warmup is None else as_count("num_warmup", num_warmup, minimum=0),
+        thin=as_count("thin", thin),
+    )
+    if record is not None:
+        require_callable("record", record, "record(position)")
+        record = as_pytree_callable(record)
+    positions = initial_positions(seed, initial_position, num_chains, chain_axis)
+    position = shape_of(positions, leading_axes=1)
+    target = stage_target(logdensity, position, args, support)
+
+    adaptation = None
+    if lengths.num_warmup != 0:
+        adaptation = kernel.adaptation(target, position)
+        kernel = adaptation.prepare(to_host(kernel))
+    arrays, code = split_code(kernel)
+    engine = bind(kernel, target, adaptation, record, positions=positions)
+    job = Job(engine, target, adaptation, arrays, seed)
+    outcome = execute(run_from_positions, lengths, progress, job, positions)
+    settings = Settings(target.support, code, split_code(record))
+    return _checked(Samples(outcome, settings, adaptation is not None, sensitivity(job, positions)))
+
+
+def resume(
+    logdensity: Callable[..., Any],
+    samples: Samples,
+    *,
+    args: tuple[Any, ...] = (),
+    num_draws: int = 1000,
+    progress: bool | None = None,
+) -> Samples:
+    """The next draws of a run, with its tuned kernel, ``support``, ``thin`` and ``record``.
+
+    With the same target, they are the draws that an unbroken run would have made. With new data,
+    the chains follow the new target from where they stand.
+
+    >>> more = jmcmc.resume(lambda x: -x @ x / 2, samples, num_draws=500)
+    """
+    if not isinstance(samples, Samples):
+        raise TypeError(
+            "The second argument, samples, must be the result of sample or resume, but it is of "
+            f"type {type(samples).__name__}."
+        )
+    lengths = Lengths(as_count("num_draws", num_draws))
+    earlier, settings = samples.outcome, samples.settings
+    if earlier.ok.shape:
+        raise ValueError("samples holds a batch of runs. Map resume over it with jax.vmap.")
+    positions = earlier.states.position
+    position = shape_of(positions, leading_axes=1)
+    target = stage_target(logdensity, position, args, settings.support)
+
+    kernel = settings.kernel.join(earlier.kernel)
+    # With no gain it changes nothing, but the very same loop is sure to round in the same way.
+    adaptation = kernel.adaptation(target, position) if samples.was_warmed_up else None
+    record = settings.record[1].join(settings.record[0])
+    engine = bind(kernel, target, adaptation, record, positions=positions, states=earlier.states)
+    job = Job(engine, target, adaptation, earlier.kernel, to_host(earlier.bookmark.seed))
+    last = Row(None, to_host(earlier.draws.logdensity)[:, -1], None)
+    outcome = execute(run_from_outcome, lengths, progress, job, earlier._replace(draws=last))
+    token = sensitivity(job, samples.token)
+    return _checked(Samples(outcome, settings, samples.was_warmed_up, token))
+
+
+def _checked(samples: Samples) -> Samples:
+    if not is_traced(samples.outcome.health, samples.ok) and not samples.ok:
+        warn(samples.problems, stacklevel=3)
+    return samples
