@@ -5,7 +5,7 @@ its column from a heavy one; a heavy entry that gives too much refills from the 
 With deficits and excesses laid end to end, who gives to whom is a search in two running sums.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -38,6 +38,29 @@ def build(weights: Float[Array, "*batch n"]) -> AliasTable:
     return AliasTable(*jnp.vectorize(_build_row, signature="(n)->(n),(n)")(weights))
 
 
+@jax.jit
+def build_ragged(
+    weights: Float[Array, " n"],
+    rows: Int[Array, " n"],
+    starts: Int[Array, " rows"],
+    lengths: Int[Array, " rows"],
+) -> AliasTable:
+    """Tables for rows of any lengths, laid end to end. An alias is a position in the whole."""
+    weights, index = lax.stop_gradient(weights), jnp.arange(len(weights), dtype=np.int32)
+    largest = jax.ops.segment_max(weights, rows, len(starts))[rows]
+    heaviest = jax.ops.segment_max(jnp.where(weights == largest, index, 0), rows, len(starts))
+    weights = jnp.where(largest > 0, weights / largest, 1)
+    # Summed as a tree, since a scatter would add a long row's roundings in sequence.
+    totals = lax.associative_scan(_add_within_rows, (weights, rows))[0][starts + lengths - 1]
+    height = jnp.minimum(weights * (lengths / totals).astype(weights.dtype)[rows], lengths[rows])
+    bounds = starts[rows], (starts + lengths)[rows]
+    return AliasTable(*_pair(height, heaviest[rows], *bounds, lengths.max()))
+
+
+def _add_within_rows(left: tuple[Array, Array], right: tuple[Array, Array]) -> tuple[Array, Array]:
+    return right[0] + jnp.where(left[1] == right[1], left[0], 0), right[1]
+
+
 def draw(table: AliasTable, words: Words, rows: tuple[Array, ...] = ()) -> Int[Array, "..."]:
     """One index for each pair of random words, such as ``noise.threefry`` gives.
 
@@ -60,13 +83,21 @@ def locate(words: Words, num_columns: int | Array, dtype: np.dtype) -> tuple[Arr
 
 def _build_row(weights: Float[Array, " n"]) -> tuple[Array, Array]:
     size = len(weights)
-    index = jnp.arange(size, dtype=np.int32)
     heaviest = jnp.argmax(weights).astype(np.int32)
     # Two half steps: the reciprocal of a weight near the top of the range would flush to zero.
     half_scale = jnp.ldexp(jnp.ones((), weights.dtype), -(jnp.frexp(weights.max())[1] // 2))
     weights = lax.optimization_barrier(weights * half_scale) * half_scale
     # The minimum stops a fused multiply-add from giving each use of the heights its own rounding.
     height = jnp.minimum(weights * (size / weights.sum()), size)
+    return _pair(height, heaviest, None, size, size)
+
+
+def _pair(
+    height: Float[Array, " n"], heaviest: Array, start: Array | None, stop: Any, longest: Any
+) -> tuple[Array, Array]:
+    """Thresholds and aliases. Each entry's row spans ``start`` to ``stop``, with mean height 1."""
+    size = len(height)
+    index = jnp.arange(size, dtype=np.int32)
     is_heavy = height > 1
 
     # Fixed point, since a float32 running sum of 10,000 terms has only three digits left.
@@ -75,6 +106,9 @@ def _build_row(weights: Float[Array, " n"]) -> tuple[Array, Array]:
     fraction = ((gap - jnp.floor(gap)) * 2.0**32).astype(np.uint32)
     is_member = jnp.stack([~is_heavy, is_heavy])
     sums = _running_sum((whole * is_member, fraction * is_member))
+    if start is not None:
+        earlier = [jnp.pad(words, ((0, 0), (1, 0)))[:, start] for words in sums]
+        sums = _subtract(sums, (earlier[0], earlier[1]))
     wholes, fractions = (words.ravel() for words in sums)  # The deficits, then the excesses.
 
     # A light entry seeks the first excess to end after its deficit starts, and a heavy entry
@@ -83,22 +117,24 @@ def _build_row(weights: Float[Array, " n"]) -> tuple[Array, Array]:
     bound = _subtract(own, (whole * ~is_heavy, fraction * ~is_heavy))
     offset = jnp.where(is_heavy, 0, size).astype(np.int32)
 
-    def halve(found: Array, stride: Array) -> tuple[Array, None]:
-        probe = offset + jnp.minimum(found + stride, size) - 1
+    def halve(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        found, stride = carry
+        probe = offset + jnp.minimum(found + stride, stop) - 1
         high, low = wholes[probe], fractions[probe]
         is_low_before = jnp.where(is_heavy, low < bound[1], low <= bound[1])
         is_before = (high < bound[0]) | ((high == bound[0]) & is_low_before)
-        return jnp.minimum(found + stride * is_before, size), None
+        return jnp.minimum(found + stride * is_before, stop), stride // 2
 
-    strides = 2 ** np.arange(size.bit_length(), dtype=np.int32)[::-1]
-    partner, _ = lax.scan(halve, jnp.zeros_like(index), strides)
+    first = jnp.zeros_like(index) if start is None else start
+    stride = 1 << (31 - lax.clz(jnp.int32(longest)))
+    partner, _ = lax.while_loop(lambda carry: carry[1] > 0, halve, (first, stride))
 
     overshoot = (fractions[jnp.minimum(partner, size - 1)] - own[1]).astype(height.dtype)
-    kept = jnp.where(partner < size, 1 - overshoot * 2.0**-32, 1)
+    kept = jnp.where(partner < stop, 1 - overshoot * 2.0**-32, 1)
     later_heavy = jnp.append(jnp.where(is_heavy, index, size)[1:], np.int32(size))
     alias = jnp.where(is_heavy, lax.cummin(later_heavy, reverse=True), partner)
     # What rounding leaves over goes to the heaviest entry, never to one of weight zero.
-    return jnp.where(is_heavy, kept, height), jnp.where(alias < size, alias, heaviest)
+    return jnp.where(is_heavy, kept, height), jnp.where(alias < stop, alias, heaviest)
 
 
 def _running_sum(terms: Words) -> Words:

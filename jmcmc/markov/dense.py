@@ -1,0 +1,173 @@
+"""Linear solves on a dense chain, from one GTH factorisation.
+
+Derivatives need the differences h[j] − h[i] of a solution, which inside a well can be 1e-40 of h
+itself. They are therefore never found by subtracting: back substitution runs on the differences.
+"""
+
+from functools import partial
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jaxtyping import Bool, Float
+
+from jmcmc.core.arrays import any_in_batch, spoil
+from jmcmc.markov import gth, wide
+from jmcmc.markov.chain import Chain, Mask, PerEdge, PerState
+from jmcmc.markov.gth import Square, Vector
+from jmcmc.markov.lanes import batch_last, index_like, loop, put, take
+
+_SMALL = 16
+# An anchor this much less likely than the likeliest state costs derivatives that many digits.
+_LEAST_ANCHOR_SHARE = 1e-2
+
+
+class DenseSolver(eqx.Module):
+    """The system of ``linear.Solver``, factorised."""
+
+    factor: Square
+    is_stopped: Mask
+    is_sound: Bool[Array, ""]
+
+    @classmethod
+    def of(cls, chain: Chain, is_stopped: Mask) -> "DenseSolver":
+        return cls.checked(_factorise(chain, is_stopped), is_stopped)
+
+    @classmethod
+    def checked(cls, factor: Square, is_stopped: Mask) -> "DenseSolver":
+        """A rate lost to underflow matters only if the chain runs long enough to have used it."""
+        factor = jnp.where(is_stopped[:, None], 0, factor)
+        pivots, limits = jnp.diagonal(factor), np.finfo(factor.dtype)
+        duration = _upper(factor, _lower(factor, jnp.maximum(pivots, 1)))
+        is_sound = (duration < limits.eps / limits.tiny) & ((pivots == 0) == is_stopped)
+        return cls(factor, is_stopped, is_sound.all())
+
+    def potential(self, source: Float[Array, "n *k"]) -> Float[Array, "n *k"]:
+        return spoil(_upper(self.factor, _lower(self.factor, source)), self.is_sound)
+
+    def potential_and_differences(self, source: PerState) -> tuple[PerState, PerEdge]:
+        gains = spoil(_lower(self.factor, source), self.is_sound)
+        leads = _leads(self._jumps(), gains)
+        return leads[:-1, -1], leads[:-1, :-1].T - leads[:-1, :-1]
+
+    def occupation(self, source: PerState, flux: PerEdge) -> PerState:
+        pairs = jnp.pad(jnp.concatenate([-flux, source[:, None]], 1), ((0, 1), (0, 0)))
+        return spoil(_lower_transposed(self.factor, _reroute(self._jumps(), pairs)), self.is_sound)
+
+    def _jumps(self) -> Float[Array, "n n+1"]:
+        """Where each state is first seen among later ones. The last column is the sink."""
+        to_sink = _lower(self.factor, self.is_stopped.astype(self.factor.dtype))
+        return jnp.concatenate([jnp.triu(self.factor, 1), to_sink[:, None]], 1)
+
+
+def stationary(chain: Chain) -> PerState:
+    """The stationary distribution, or NaN if there are several."""
+    return _rescued(chain, *gth.stationary(chain.values))
+
+
+def stationary_and_solver(chain: Chain) -> tuple[PerState, DenseSolver]:
+    """Also a solver stopped at a likely state, which takes a second pass if the last is not."""
+
+    def is_unsettled(carry: tuple[Array, ...]) -> Array:
+        passes, factor, mass, _ = carry
+        anchor_mass = jnp.where(jnp.diagonal(factor) == 0, mass, 0).max()
+        is_unlikely = any_in_batch(anchor_mass < _LEAST_ANCHOR_SHARE * mass.max())
+        return (passes == 0) | ((passes == 1) & is_unlikely)
+
+    def run(carry: tuple[Array, ...]) -> tuple[Array, ...]:
+        passes, _, mass, is_exact = carry
+        factor = _factorise(chain, (passes > 0) & (chain.states == mass.argmax()))
+        kept = lax.cond(passes > 0, lambda: (mass, is_exact), lambda: gth.back_substitute(factor))
+        return passes + 1, factor, *kept
+
+    # A loop, so that the factorisation is compiled once.
+    start = (jnp.int32(0), chain.values, chain.values[0], jnp.bool(False))
+    _, factor, mass, is_exact = lax.while_loop(is_unsettled, run, start)
+    mass = _rescued(chain, mass, is_exact)
+    anchor = jnp.where(jnp.diagonal(factor) == 0, mass, -1).argmax()
+    return mass, DenseSolver.checked(factor, chain.states == anchor)
+
+
+def _rescued(chain: Chain, mass: PerState, is_exact: Array) -> PerState:
+    def rescue() -> PerState:
+        return jnp.where(is_exact, mass, wide.stationary(chain.values))
+
+    return lax.cond(any_in_batch(chain.is_valid & ~is_exact), rescue, lambda: mass)
+
+
+def _factorise(chain: Chain, is_stopped: Mask) -> Square:
+    return gth.factorise(jnp.where(is_stopped[:, None], 0, chain.values))
+
+
+def _substitute(factor: Square, source: Array, *, lower: bool, transposed: bool = False) -> Array:
+    """Solve with one triangle of a factor."""
+    if len(factor) <= _SMALL and source.ndim == 1:  # A batch of BLAS calls would be slower.
+        kernel = partial(_substitute_small, has_pivots=lower, reverse=lower == transposed)
+        return batch_last(kernel, _SMALL)(factor if transposed else factor.T, source)
+    # To BLAS, which is column-major, the transposed factor needs no copy.
+    return lax.linalg.triangular_solve(
+        gth.triangles(factor).T,
+        source.reshape(len(factor), -1),
+        left_side=True,
+        lower=not lower,
+        transpose_a=not transposed,
+        unit_diagonal=not lower,
+    ).reshape(source.shape)
+
+
+def _substitute_small(columns: Square, source: Vector, has_pivots: bool, reverse: bool) -> Vector:
+    def step(k: Array, values: Vector) -> Vector:
+        column, own, state = take(columns, k), take(values, k), index_like(values)
+        if has_pivots:
+            own /= jnp.where(take(column, k) == 0, 1, take(column, k))
+        is_waiting = state < k if reverse else state > k
+        return jnp.where(state == k, own, values + jnp.where(is_waiting, own * column, 0))
+
+    return loop(len(source), step, source, reverse)
+
+
+_lower = partial(_substitute, lower=True)
+_upper = partial(_substitute, lower=False)
+_lower_transposed = partial(_substitute, lower=True, transposed=True)
+
+
+@partial(batch_last, max_size=_SMALL)
+def _leads(jumps: Array, gains: Vector) -> Array:
+    """h[k] − h[l] for k < l, where h[k] = gains[k] + jumps[k] · h and h is 0 at the sink."""
+
+    def step(k: Array, leads: Array) -> Array:
+        jump = take(jumps, k)
+        if len(jumps) <= _SMALL:
+            row = (jump[:, None] * (leads - leads.swapaxes(0, 1))).sum(0)
+        else:  # Measuring from the likeliest successor is as accurate, and n times less work.
+            nearest = take(successors, k)
+            base = take(leads, nearest) - take(leads, nearest, 1)
+            row = base - (jump * base).sum(0)
+        row = jnp.where(index_like(row) > k, row + take(gains, k), 0)
+        return put(leads, lax.optimization_barrier(row), k)
+
+    successors = jumps.argmax(1)
+    empty = jnp.zeros((len(jumps) + 1, *jumps.shape[1:]), jumps.dtype)
+    return loop(len(jumps), step, empty, reverse=True)
+
+
+@partial(batch_last, max_size=_SMALL)
+def _reroute(jumps: Array, pairs: Array) -> Vector:
+    """The transpose of ``_leads``: each state hands its flux with later ones to its successors."""
+
+    def step(k: Array, carry: tuple[Array, Vector]) -> tuple[Array, Vector]:
+        pairs, totals = carry
+        jump = take(jumps, k)
+        net = jnp.where(index_like(jump) > k, take(pairs, k) - take(pairs, k, 1), 0)
+        net = lax.optimization_barrier(net)
+        total = net.sum(0)
+        if len(jumps) <= _SMALL:
+            pairs += jump[:, None] * net[None]
+        else:
+            nearest = take(successors, k)
+            pairs = put(pairs, take(pairs, nearest) + (net - total * jump), nearest)
+        return pairs, put(totals, total, k)
+
+    successors = jumps.argmax(1)
+    return loop(len(jumps), step, (pairs, jnp.zeros_like(jumps[:, 0])))[1]

@@ -1,0 +1,122 @@
+"""Simulating paths of a chain."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jaxtyping import Float, Int
+
+from jmcmc.core import guard, noise
+from jmcmc.core.arrays import is_floating, is_traced, replace, spoil, to_host
+from jmcmc.core.inputs import as_array, as_count, as_key
+from jmcmc.markov import checks
+from jmcmc.markov.chain import Chain, SparseChain, are_states, as_states
+from jmcmc.variates import alias
+
+_DRAWS_AT_ONCE = 2**12
+
+
+class JumpPath(NamedTuple):
+    """A path in continuous time, which enters ``states[k]`` at ``times[k]``.
+
+    After absorption the state repeats, and the times are infinite.
+    """
+
+    states: Int[Array, "*paths length"]
+    times: Float[Array, "*paths length"]
+
+
+def simulate(key: Any, P: Any, start: Any, num_steps: int) -> Any:
+    """Paths of shape ``(*start.shape, num_steps + 1)``, the start included.
+
+    ``start`` is a state, an integer array of states, or a floating distribution to draw one state
+    from. For ``Rates`` the steps are jumps, and the result is a ``JumpPath``. A path of a bad
+    traced chain or start is all −1.
+    """
+    key, chain, num_steps = as_key(key), checks.read(P), as_count("num_steps", num_steps, 0)
+    start = as_array("start", start)
+    if is_floating(start) and start.ndim:
+        start = checks.read_initial("start", start, chain)
+    else:
+        start = as_states("start", start, chain.num_states)
+    if isinstance(chain, SparseChain) and not is_traced(chain.rows):
+        if (np.diff(rows := to_host(chain.rows)) < 0).any():
+            chain = _sorted(chain, np.argsort(rows, kind="stable"))
+    elif isinstance(chain, SparseChain):
+        chain = _sorted(chain, jnp.argsort(chain.rows))
+    path = _simulate(key, lax.stop_gradient(chain) if is_traced(chain) else chain, start, num_steps)
+    if not chain.is_continuous:
+        return path
+    message = "Jump times have no derivative in the rates. Use distribution or hitting_times."
+    return path._replace(
+        times=guard.refuse_derivative(path.times, guard.sensitivity(chain), message)
+    )
+
+
+def _sorted(chain: SparseChain, order: Array) -> SparseChain:
+    return replace(
+        chain, rows=chain.rows[order], cols=chain.cols[order], values=chain.values[order]
+    )
+
+
+@partial(jax.jit, static_argnums=3)
+def _simulate(key: Array, chain: Chain, start: Array, num_steps: int) -> Any:
+    seed, is_valid = noise.seed_of(key), chain.is_valid
+    if is_floating(start):
+        is_valid &= ~jnp.isnan(start).any()
+        start = alias.draw(alias.build(start), noise.threefry(seed, 0, 0)).astype(np.int32)
+    is_valid &= are_states(start, chain.num_states)
+    lanes = jnp.arange(start.size, dtype=np.uint32).reshape(start.shape)
+    move = _mover(chain)
+
+    def step(state: Array, words: alias.Words) -> tuple[Array, Array]:
+        return (move(state, words),) * 2
+
+    def block(state: Array, counters: Array) -> tuple[Array, Array]:
+        words = noise.threefry(seed, counters.reshape(-1, *[1] * start.ndim), lanes)
+        return lax.scan(step, state, words)
+
+    length = max(1, min(num_steps, _DRAWS_AT_ONCE // max(1, start.size)))
+    count = -(-num_steps // length)
+    counters = 1 + jnp.arange(count * length, dtype=np.uint32).reshape(count, length)
+    later = lax.scan(block, start, counters)[1].reshape(count * length, *start.shape)[:num_steps]
+    states = jnp.moveaxis(jnp.concatenate([start[None], later]), 0, -1)
+    states = jnp.where(is_valid[..., None], states, -1)
+    if not chain.is_continuous:
+        return states
+    words = noise.threefry(seed, ~jnp.arange(num_steps, dtype=np.uint32), lanes[..., None])
+    exits = chain.sum_out(chain.weights)[states[..., :-1]]
+    waits = jnp.where(exits > 0, -jnp.log(noise.uniform(words, chain.dtype)) / exits, np.inf)
+    times = jnp.cumsum(jnp.insert(waits, 0, 0, axis=-1), axis=-1)
+    return JumpPath(states, spoil(times, is_valid[..., None]))
+
+
+def _mover(chain: Chain) -> Callable[[Array, alias.Words], Array]:
+    """The next state, given the present one and 64 random bits."""
+    weights = jnp.maximum(chain.weights if chain.is_continuous else chain.values, 0)
+    is_absorbing = chain.sum_out(weights) == 0
+    if not isinstance(chain, SparseChain):
+        table = alias.build(weights + jnp.diag(is_absorbing) if chain.is_continuous else weights)
+        return lambda state, words: alias.draw(table, words, (state,))
+    if not len(weights):
+        return lambda state, words: state
+    if not chain.is_continuous:  # Repeated loops may be of either sign.
+        loops = chain.sum_out(jnp.where(chain.is_loop, weights, 0))
+        share = jnp.maximum(chain.diagonal, 0) / jnp.where(loops > 0, loops, 1)
+        weights *= jnp.where(chain.is_loop, chain.at_source(share), 1)
+    lengths = chain.sum_out(jnp.ones_like(chain.rows))
+    starts = jnp.cumsum(lengths, dtype=np.int32) - lengths
+    table = alias.build_ragged(weights, chain.rows, starts, lengths)
+    aliases = chain.cols[table.alias]
+
+    def move(state: Array, words: alias.Words) -> Array:
+        column, height = alias.locate(words, lengths[state], table.threshold.dtype)
+        entry = starts[state] + column
+        moved = jnp.where(height <= table.threshold[entry], chain.cols[entry], aliases[entry])
+        return jnp.where(is_absorbing[state], state, moved) if chain.is_continuous else moved
+
+    return move

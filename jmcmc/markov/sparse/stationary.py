@@ -1,0 +1,108 @@
+"""The stationary distribution of a sparse chain, by the cheapest method that proves itself."""
+
+import numpy as np
+
+from jmcmc.markov.chain import Chain, Mask, SparseChain
+from jmcmc.markov.sparse import methods, reversible, topology
+from jmcmc.markov.sparse.bridge import Unsolved
+from jmcmc.markov.sparse.system import System, remember
+from jmcmc.markov.sparse.topology import Matrix
+
+_MAX_ITERATIONS = 400
+_LEAST_ANCHOR_SHARE = 1e-2
+
+
+def solve(chain: Chain, keep_factors: bool) -> tuple[np.ndarray, int]:
+    """The distribution and a likely state, where the remembered factors stop if there are any."""
+    rates = topology.adjacency(chain)
+    mass, system = _solve(rates, np.finfo(chain.dtype).eps, chain)
+    if keep_factors and system is not None and system.chain is chain:
+        anchor = int(system.is_stopped.argmax())
+        if mass[anchor] >= _LEAST_ANCHOR_SHARE * mass.max():
+            remember(system)
+            return mass, anchor
+    return mass, int(mass.argmax())
+
+
+def solve_classes(chain: Chain, root: np.ndarray, is_closed: Mask) -> np.ndarray:
+    """Each closed class's own distribution, side by side."""
+    (members,) = np.nonzero(is_closed)
+    members = members[np.argsort(root[members], kind="stable")]
+    rates = topology.adjacency(chain)[members][:, members]
+    bounds = np.append(np.flatnonzero(root[members] == members), len(members))
+    mass = is_closed.astype(np.float64)
+    for index in np.flatnonzero(np.diff(bounds) > 1):
+        block = slice(*bounds[index : index + 2])
+        mass[members[block]] = _solve(rates[block, block], np.finfo(chain.dtype).eps)[0]
+    return mass
+
+
+def _solve(
+    rates: Matrix, rounding: float, chain: Chain | None = None
+) -> tuple[np.ndarray, System | None]:
+    size = rates.shape[0]
+    rates.sort_indices()
+    balance = reversible.balance(rates, np.zeros(1, np.int32))
+    guess = None if balance is None else _normalised(balance.relative())
+    # A misfit of a few roundings is no more than storing the entries has already done.
+    if balance is not None and guess is not None and balance.misfit <= 64 * rounding:
+        return guess, None
+    # A small chain is factorised, which gets even its least probabilities right.
+    iterated, is_verified = _iterate(rates, _MAX_ITERATIONS if size > methods.NARROW else 8)
+    if is_verified and size > methods.NARROW:
+        return iterated, None
+    root, is_closed = topology.classes_of(rates)
+    if np.ptp(root[is_closed]) > 0:
+        raise Unsolved
+    if not is_closed.all():
+        mass = np.zeros(size)
+        mass[is_closed] = _solve(rates[is_closed][:, is_closed], rounding)[0]
+        return mass, None
+    if not isinstance(chain, SparseChain):
+        chain = SparseChain(rates.data, True, size, True, topology.rows_of(rates), rates.indices)
+    is_nearly_balanced = balance is not None and balance.misfit <= min(1e-4, 5e4 * rounding)
+    if is_nearly_balanced and guess is not None and topology.width(rates) > methods.NARROW:
+        return guess, None
+    return _anchored(chain, rates, guess if is_nearly_balanced and guess is not None else iterated)
+
+
+def _anchored(chain: SparseChain, rates: Matrix, guess: np.ndarray) -> tuple[np.ndarray, System]:
+    """The time spent in each state between two visits to the likeliest one."""
+    anchor = int(guess.argmax())
+    system = System(chain, chain.states == anchor, rates)
+    departures = rates[[anchor]].toarray()[0]
+    mass = system.occupation(departures, np.zeros(len(chain.values)))
+    mass[anchor] = 1
+    return _normalised(mass), system
+
+
+def _iterate(rates: Matrix, max_iterations: int) -> tuple[np.ndarray, bool]:
+    """Power iteration on the chain of jumps, and whether it converged and forgot its start.
+
+    Beside it runs the difference from a random second start. That cannot shrink while some
+    well keeps the mass it began with, however still the iteration looks.
+    """
+    size, exits = rates.shape[0], topology.exit_rates(rates)
+    if not exits.all():
+        return 1.0 * (exits == 0), False
+    mass = np.full(size, 1 / size)
+    gap = np.random.default_rng(0).standard_normal(size)
+    gap = (gap - gap.mean()) / (size * exits)
+    arrive, holding, changes, distance = rates.T, 1 / exits, [], 1.0
+    for done in range(1, max_iterations + 1):
+        previous, mass = mass, _normalised((arrive @ mass) * holding)
+        changes.append(np.abs(mass - previous).sum())
+        if distance > 1e-11:
+            flux = arrive @ gap
+            gap, distance = flux * holding, np.abs(flux).sum()
+        if changes[-1] < 1e-12 and distance <= 1e-11:
+            return mass, True
+        # Give up early on a rate of convergence that cannot get there in time.
+        if done >= 24 and changes[-1] > max(1e-12, 0.6 * changes[-9]):
+            return mass + previous, False
+    return mass, False
+
+
+def _normalised(mass: np.ndarray) -> np.ndarray:
+    mass /= mass.sum()
+    return mass

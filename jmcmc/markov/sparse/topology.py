@@ -1,0 +1,119 @@
+"""The structure of a chain's graph, by SciPy."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+from scipy.sparse import csgraph
+
+from jmcmc.markov.chain import Chain, Mask, SparseChain
+
+Matrix = Any
+"""A ``scipy.sparse.csr_array`` of float64 rates, with no diagonal and no stored zero."""
+
+
+def adjacency(chain: Chain) -> Matrix:
+    if isinstance(chain, SparseChain):
+        return from_entries(chain.rows, chain.cols, chain.values, chain.num_states)
+    rows, cols = np.nonzero(chain.values)
+    return from_entries(rows, cols, chain.values[rows, cols], chain.num_states)
+
+
+def from_entries(rows: np.ndarray, cols: np.ndarray, values: np.ndarray, size: int) -> Matrix:
+    values = np.multiply(values, rows != cols, dtype=np.float64)
+    if (rows[1:] >= rows[:-1]).all():
+        starts = np.zeros(size + 1, np.int32)
+        np.cumsum(np.bincount(rows, minlength=size), out=starts[1:])
+        rates = sparse.csr_array((values, cols.copy(), starts), shape=(size, size))
+        rates.sum_duplicates()
+    else:
+        rates = sparse.csr_array((values, (rows, cols)), shape=(size, size))
+    rates.eliminate_zeros()
+    return rates
+
+
+def rows_of(rates: Matrix) -> np.ndarray:
+    """The row of each stored entry."""
+    return np.repeat(np.arange(rates.shape[0], dtype=np.int32), np.diff(rates.indptr))
+
+
+def exit_rates(rates: Matrix) -> np.ndarray:
+    return rates @ np.ones(rates.shape[1])
+
+
+def search(rates: Matrix, roots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The states reached from ``roots``, breadth first, and their parents. A root is its own."""
+    size = rates.shape[0]
+    if len(roots) == 1:
+        order, parent = csgraph.breadth_first_order(rates, roots[0])
+    else:  # An extra state leads to every root.
+        indices = np.concatenate([rates.indices, roots.astype(rates.indices.dtype)])
+        starts = np.concatenate([rates.indptr, [len(indices)]], dtype=rates.indptr.dtype)
+        rooted = sparse.csr_array((np.ones(len(indices)), indices, starts), (size + 1, size + 1))
+        order, parent = csgraph.breadth_first_order(rooted, size)
+        order, parent = order[1:], parent[:size]
+    parent[roots] = roots
+    return order, np.where(parent < 0, np.arange(size), parent)
+
+
+def accumulate(parent: np.ndarray, terms: np.ndarray, combine: Callable) -> np.ndarray:
+    """Combine the terms on each state's way to its root, whose own term must be neutral."""
+    while ((grandparent := parent[parent]) != parent).any():
+        terms, parent = combine(terms, terms[parent]), grandparent
+    return terms
+
+
+def reaches(chain: Chain, target: Mask, avoiding: Mask) -> Mask:
+    backwards = (sparse.diags_array(1.0 - avoiding) @ adjacency(chain)).T.tocsr()
+    backwards.eliminate_zeros()
+    return np.bincount(search(backwards, np.flatnonzero(target))[0], minlength=len(target)) > 0
+
+
+def classes(chain: Chain) -> tuple[np.ndarray, Mask]:
+    return classes_of(adjacency(chain))
+
+
+def classes_of(rates: Matrix) -> tuple[np.ndarray, Mask]:
+    """The fields of ``graph.Classes``."""
+    size = rates.shape[0]
+    count, labels = csgraph.connected_components(rates, connection="strong")
+    if count == 1:
+        return labels, np.ones(size, bool)
+    roots = np.full(count, size)
+    np.minimum.at(roots, labels, np.arange(size))
+    sources = labels[rows_of(rates)]
+    leaving = np.bincount(sources[sources != labels[rates.indices]], minlength=count)
+    return roots[labels], leaving[labels] == 0
+
+
+def cycles(chain: Chain, root: np.ndarray, is_closed_root: Mask) -> tuple[np.ndarray, np.ndarray]:
+    """The fields of ``graph.Cycles``."""
+    rates, is_closed = adjacency(chain), is_closed_root[root]
+    _, parent = search(rates, np.flatnonzero(is_closed_root))
+    depth = accumulate(parent, (parent != chain.states).astype(np.int64), np.add)
+    rows = rows_of(rates)
+    period = np.zeros(len(root), np.int64)
+    np.gcd.at(period, root[rows], depth[rows] + 1 - depth[rates.indices])
+    period[root[(chain.diagonal > 0) | ~is_closed]] = 1
+    period = np.maximum(period, 1)[root]
+    return period, depth % period
+
+
+def width(rates: Matrix) -> int:
+    """The bandwidth after reverse Cuthill-McKee: roughly the largest dense block of an LU."""
+    if not rates.nnz:
+        return 0
+    position = np.empty(rates.shape[0], np.int32)
+    position[csgraph.reverse_cuthill_mckee(rates)] = np.arange(rates.shape[0])
+    return int(np.abs(position[rows_of(rates)] - position[rates.indices]).max())
+
+
+def number_edges(chain: SparseChain) -> tuple[np.ndarray, np.ndarray]:
+    """For each entry, the number of its edge, and of the opposite edge or else a spare number."""
+    count, size = len(chain.rows), chain.num_states
+    if not count:
+        return chain.rows, chain.rows
+    numbers = sparse.csr_array((np.ones(count, np.int32), (chain.rows, chain.cols)), (size, size))
+    numbers.data = np.arange(1, numbers.nnz + 1, dtype=np.int32)
+    return numbers[chain.rows, chain.cols], numbers[chain.cols, chain.rows]

@@ -1,0 +1,157 @@
+"""The spectral gap."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jaxtyping import Float
+
+from jmcmc.core import guard
+from jmcmc.core.arrays import any_in_batch, matmul, spoil
+from jmcmc.markov import checks, graph
+from jmcmc.markov.chain import Chain, SparseChain
+from jmcmc.markov.dense import DenseSolver
+from jmcmc.markov.deviation import deviation_matrix
+from jmcmc.markov.equilibrium import attached, equilibrium
+from jmcmc.markov.sparse.bridge import on_host
+
+Mode = tuple[Array, Array, Array]
+"""An eigenvalue, its left eigenvector and its right one, all complex."""
+
+
+def spectral_gap(P: Any) -> Float[Array, ""]:
+    """One minus the second largest modulus of an eigenvalue; for ``Rates``, the slowest decay rate.
+
+    It is 0 for a periodic chain or one with several closed classes. Where eigenvalues tie, the
+    derivative is that of one of them, which is what an optimiser needs.
+    """
+    chain = checks.read(P)
+    gap = _jitted_sparse_gap(chain) if isinstance(chain, SparseChain) else _dense_gap(chain)
+    return checks.solved(gap, chain)
+
+
+@jax.jit
+def _dense_gap(chain: Chain) -> Array:
+    if chain.num_states == 1:
+        return spoil(chain.weights.sum() + (np.inf if chain.is_continuous else 1), chain.is_valid)
+    fixed, limits = lax.stop_gradient(chain), np.finfo(chain.dtype)
+    weights, exits = chain.weights, chain.sum_out(chain.weights)
+    generator = weights - jnp.diag(exits)
+    known = lax.stop_gradient(spoil(generator, chain.is_valid))
+    log_weights, misfit = graph.balance(fixed)
+    is_reversible = graph.is_balanced(misfit)
+    mass, solver = balance = equilibrium(fixed)
+    assert isinstance(solver, DenseSolver)
+
+    def slowest(eigenvalues: Array) -> Array:
+        gaps = chain.gap_of(eigenvalues)
+        return gaps.at[abs(eigenvalues).argmin()].set(np.inf).argmin()
+
+    mode = _either(
+        is_reversible,
+        lambda: _symmetric_mode(known, log_weights, slowest),
+        lambda: _general_mode(known, mass, slowest),
+    )
+    eigenvalue = _eigenvalue(generator, mode)
+
+    # An eigenvalue of Q is known only to a rounding of the largest. A tiny one is the reciprocal
+    # of the largest eigenvalue of the deviation matrix, which GTH gives in full.
+    def from_inverse() -> Array:
+        inverse = deviation_matrix(chain, attached(chain, balance))
+        mode = _general_mode(lax.stop_gradient(inverse), mass, lambda values: abs(values).argmax())
+        return -1 / _eigenvalue(inverse, mode)
+
+    is_tiny = abs(mode[0]) <= np.sqrt(limits.eps) * lax.stop_gradient(exits).max()
+    is_split = is_tiny & ~(solver.is_sound & jnp.isfinite(mass).all())
+    eigenvalue = _either(is_tiny & ~is_split, from_inverse, lambda: eigenvalue)
+    gap = chain.gap_of(eigenvalue)
+    is_noise = is_split | (gap < 8 * limits.eps * abs(eigenvalue))
+    return spoil(gap - lax.stop_gradient(jnp.where(is_noise, gap, 0)), chain.is_valid)
+
+
+def _either(condition: Array, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
+    """``lax.cond``, which under ``vmap`` still skips a branch that no member takes."""
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(if_false))
+    first = lax.cond(any_in_batch(condition), if_true, lambda: blank)
+    second = lax.cond(any_in_batch(~condition), if_false, lambda: blank)
+    return jax.tree.map(lambda one, other: jnp.where(condition, one, other), first, second)
+
+
+def _symmetric_mode(generator: Array, log_weights: Array, choose: Callable) -> Mode:
+    root = jnp.sqrt(abs(generator))
+    values, vectors = jnp.linalg.eigh(jnp.sign(generator) * root * root.T)
+    index = choose(values)
+    vector = vectors[:, index]
+    # Far from the mode's own states the scale may overflow, where the vector is mere rounding.
+    reach = np.log(np.finfo(generator.dtype).max) / 4
+    centre = log_weights[abs(vector).argmax()]
+    scale = jnp.exp(jnp.clip((log_weights - centre) / 2, -reach, reach))
+    return values[index] + 0j, vector * scale + 0j, vector / scale + 0j
+
+
+def _general_mode(matrix: Array, mass: Array, choose: Callable) -> Mode:
+    # In this basis the matrix is nearest to symmetric, and its eigenvalues are best conditioned.
+    scale = jnp.sqrt(jnp.where(mass > 0, mass, jnp.where(mass > 0, mass, 1).min()))
+    values, left, right = lax.linalg.eig(jnp.nan_to_num(scale[:, None] / scale * matrix))
+    index = choose(values)
+    return values[index], left[:, index].conj() * scale, right[:, index] / scale
+
+
+@jax.custom_jvp
+def _eigenvalue(matrix: Array, mode: Mode) -> Array:
+    """The eigenvalue of ``mode`` as a function of its matrix."""
+    return mode[0]
+
+
+@_eigenvalue.defjvp
+def _eigenvalue_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    matrix, mode = primals
+    value, left, right = mode
+    left, right = _eigenvector(matrix.T, (value, right, left)), _eigenvector(matrix, mode)
+    overlap = matmul(left, right)
+    # A defective eigenvalue has no derivative.
+    change = matmul(left / jnp.where(overlap == 0, np.inf, overlap), matmul(tangents[0], right))
+    return _eigenvalue(matrix, mode), change
+
+
+@jax.custom_jvp
+def _eigenvector(matrix: Array, mode: Mode) -> Array:
+    """Only second derivatives differentiate this, so only they need the eigenvalue to be simple."""
+    return mode[2]
+
+
+@_eigenvector.defjvp
+def _eigenvector_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    matrix, mode = primals
+    vector = _eigenvector(matrix, mode)
+    shifted = matrix - _eigenvalue(matrix, mode) * jnp.eye(len(matrix), dtype=matrix.dtype)
+    bordered = jnp.block([[shifted, vector[:, None]], [jnp.append(mode[1], 0)[None]]])
+    return vector, jnp.linalg.solve(bordered, jnp.append(-matmul(tangents[0], vector), 0))[:-1]
+
+
+@jax.custom_jvp
+def _sparse_gap(chain: Chain) -> Array:
+    return _sparse_gap_and_slopes(chain)[0]
+
+
+def _sparse_gap_and_slopes(chain: Chain) -> tuple[Array, Array]:
+    from jmcmc.markov.sparse import eigen
+
+    return on_host(
+        eigen.gap_and_slopes, (jax.ShapeDtypeStruct((), chain.dtype), chain.values), chain
+    )
+
+
+@_sparse_gap.defjvp
+def _sparse_gap_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    (chain,) = primals
+    gap, slopes = _sparse_gap_and_slopes(chain)
+    message = "spectral_gap has only first derivatives for a sparse chain. Pass P dense."
+    slopes = guard.refuse_derivative(slopes, guard.sensitivity(chain), message)
+    return gap, (slopes * tangents[0].values).sum()
+
+
+_jitted_sparse_gap = jax.jit(_sparse_gap)
