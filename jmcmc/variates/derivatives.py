@@ -1,0 +1,163 @@
+"""Derivatives of draws: supplied for roots of equations, and refused across jumps.
+
+Differentiating a draw with its random numbers held fixed is right only if the draw moves
+continuously with the parameters. Where it jumps, JAX drops the jump's term without a word.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
+from jaxtyping import Bool, PyTree
+
+from jmcmc.core.arrays import is_traced, select
+from jmcmc.core.guard import NotDifferentiableError, refuse_derivative, sensitivity
+
+Check = Callable[[PyTree, PyTree], Bool[Array, ""]]
+"""Whether derivatives are right, given the parameters being differentiated and the others."""
+
+NUM_PROBES = 4096
+_NUM_SUSPECTS = 8
+_PERTURBATION = 2.0**-6
+_NUDGE = 2.0**-6
+
+
+def _split_moving(parameters: PyTree, tangents: PyTree) -> tuple[PyTree, PyTree, PyTree]:
+    """The parameters that have tangents, those tangents, and the other parameters."""
+    is_moving = jax.tree.map(lambda tangent: not isinstance(tangent, SymbolicZero), tangents)
+    moving, fixed = eqx.partition(parameters, is_moving)
+    return moving, eqx.filter(tangents, is_moving), fixed
+
+
+def slope(function: Callable[[Array], Array], points: Array) -> Array:
+    """The derivative of an elementwise function."""
+    return jax.jvp(function, (points,), (jnp.ones_like(points),))[1]
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def as_root(residual: Callable[[PyTree, Array], Array], parameters: PyTree, roots: Array) -> Array:
+    """``roots``, with derivatives of any order that keep each ``residual`` as it is."""
+    return roots
+
+
+def _as_root_jvp(residual: Any, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    roots = as_root(residual, *primals)
+    return roots, _root_tangent(residual, *_split_moving(primals[0], tangents[0]), roots)
+
+
+as_root.defjvp(_as_root_jvp, symbolic_zeros=True)
+
+
+@partial(jax.jit, static_argnums=0)
+def _root_tangent(
+    residual: Any, moving: PyTree, tangents: PyTree, fixed: PyTree, roots: Array
+) -> Array:
+    push = jax.jvp(lambda now: residual(eqx.combine(now, fixed), roots), (moving,), (tangents,))[1]
+    rate = slope(partial(residual, eqx.combine(moving, fixed)), roots)
+    # Rounding puts a rare root on the very edge of the support, where the slope is lost.
+    is_lost = ~(rate > 0)
+    return push * jnp.where(is_lost, 0, -1 / jnp.where(is_lost, 1, rate))
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _checked_zero(check: Check, message: str, parameters: PyTree) -> Array:
+    return jnp.zeros((), np.float32)
+
+
+def _checked_zero_jvp(check: Check, message: str, primals: Any, tangents: Any) -> Any:
+    moving, moves, fixed = _split_moving(primals[0], tangents[0])
+    is_right = check(*lax.stop_gradient((moving, fixed)))
+    if not is_traced(is_right) and not is_right:
+        raise NotDifferentiableError(message)
+    return _checked_zero(check, message, *primals), _zero_or_nan(is_right, moves)
+
+
+_checked_zero.defjvp(_checked_zero_jvp, symbolic_zeros=True)
+
+
+@jax.jit
+def _zero_or_nan(is_right: Array, tangents: PyTree) -> Array:
+    total = sum(jnp.sum(tangent).astype(np.float32) for tangent in jax.tree.leaves(tangents))
+    return total * jnp.where(is_right, 0, np.nan).astype(np.float32)
+
+
+def require(check: Check, values: PyTree, parameters: PyTree, message: str) -> PyTree:
+    """``values``, whose derivative raises unless ``check`` passes, or under ``jit`` is NaN.
+
+    The check runs only when some of ``parameters`` are being differentiated.
+    """
+    if not is_traced(parameters):
+        return values
+    if not any(map(eqx.is_inexact_array, jax.tree.leaves(values))):
+        return refuse_derivative(values, sensitivity(parameters), message)
+    zero = _checked_zero(check, message, parameters)
+    inexact, others = eqx.partition(values, eqx.is_inexact_array)
+    return eqx.combine(jax.tree.map(lambda leaf: leaf + zero.astype(leaf.dtype), inexact), others)
+
+
+def is_continuous(
+    function: Callable[[PyTree, PyTree], PyTree],
+    probes: PyTree,
+    moving: PyTree,
+    fixed: PyTree,
+    batch_size: int = NUM_PROBES,
+) -> Bool[Array, ""]:
+    """Whether ``function(parameters, probe)`` shows no jump as the moving parameters change.
+
+    The probes that bend most over a small change are followed by bisection. A continuous
+    function's step shrinks with the interval, and a jump's does not.
+    """
+    rng = np.random.default_rng(0)
+
+    def irregular(shape: tuple[int, ...], dtype: Any) -> Array:
+        # Unequal weights, so that changes of two parameters or two results do not cancel.
+        return jnp.asarray(rng.uniform(0.5, 1.5, shape), dtype)
+
+    direction = jax.tree.map(lambda leaf: irregular(leaf.shape, leaf.dtype), moving)
+    first = jax.tree.map(lambda leaf: leaf[0], probes)
+    output = jax.eval_shape(function, eqx.combine(moving, fixed), first)
+    weights = jax.tree.map(lambda leaf: irregular(leaf.shape, np.float32), output)
+
+    def evaluate(change: Array, floor: Array, probe: PyTree) -> Array:
+        def move(leaf: Array, step: Array) -> Array:
+            return (leaf + change * step * jnp.maximum(abs(leaf), floor)).astype(leaf.dtype)
+
+        values = function(eqx.combine(jax.tree.map(move, moving, direction), fixed), probe)
+        terms = jax.tree.map(lambda value, weight: jnp.sum(value * weight), values, weights)
+        total = jnp.asarray(sum(jax.tree.leaves(terms)))
+        return total.real + total.imag
+
+    def has_jump(floor: Array) -> Array:
+        def sweep(change: Array) -> Array:
+            return lax.map(partial(evaluate, change, floor), probes, batch_size=batch_size)
+
+        changes = np.float32([-1, -_NUDGE, 0, _NUDGE, 1]) * _PERTURBATION
+        before, just_before, now, just_after, after = lax.map(sweep, changes)
+        bend = jnp.nan_to_num(abs(before - 2 * now + after), posinf=0)
+        suspects = lax.top_k(bend.astype(np.float32), _NUM_SUSPECTS)[1]
+        chosen = jax.tree.map(lambda leaf: leaf[suspects], probes)
+
+        def halve(interval: Any, radius: Array) -> tuple[Any, Array]:
+            centre, left, right = interval
+            middle = jax.vmap(evaluate, (0, None, 0))(centre, floor, chosen)
+            is_left = abs(middle - left) > abs(right - middle)
+            halves = (centre - radius, left, middle), (centre + radius, middle, right)
+            return select(is_left, *halves), abs(right - left)
+
+        radii = (_PERTURBATION * 0.5 ** np.arange(1, 14)).astype(np.float32)
+        whole = (jnp.zeros(_NUM_SUSPECTS, np.float32), before[suspects], after[suspects])
+        steps = lax.scan(halve, whole, radii)[1]
+        size = jnp.maximum(abs(now[suspects]), jnp.nanmean(abs(now)))
+        rounding = np.finfo(now.dtype).eps ** 0.5 * size
+        # Where a function is steep, rounding makes steps too, but tiny beside all smooth change.
+        smooth = jnp.nansum(jnp.minimum(abs(now - just_before), abs(just_after - now))) / _NUDGE
+        return jnp.any((steps[-1] > steps[-6] / 2) & (steps[-1] > rounding + 2e-4 * smooth))
+
+    # A scale parameter needs a relative change, and a location near zero an absolute one.
+    return ~lax.map(has_jump, np.float32([0, 1])).any()
