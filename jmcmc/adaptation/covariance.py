@@ -26,10 +26,25 @@ class CovarianceAdaptation(Adaptation):
 
     chart: Chart
 
+    @property
+    def best_step(self) -> float:
+        """In standard deviations."""
+        return 2.38 / math.sqrt(self.chart.dimension)
+
+    @property
+    def target_acceptance(self) -> float:
+        """That of the best step."""
+        return 0.234 + 0.207 / self.chart.dimension
+
+    @property
+    def memory(self) -> int:
+        """The transitions in which a draw is forgotten."""
+        return 3 * self.chart.dimension
+
     def schedule(self, num_chains: int) -> Schedule:
         dimension = self.chart.dimension
-        first = min(max(64, 32 * dimension), _LONGEST_WINDOW // 4)
-        last = 3 * dimension * (100 + 20 * dimension) // min(num_chains, _MAX_FITTED_CHAINS)
+        first = min(max(64, 32 * self.memory // 3), _LONGEST_WINDOW // 4)
+        last = self.memory * (100 + 20 * dimension) // min(num_chains, _MAX_FITTED_CHAINS)
         rows = max(16, max(512, 16 * min(dimension, MAX_DENSE_DIMENSION)) // num_chains)
         last = min(max(last, 2 * first), _LONGEST_WINDOW)
         return Schedule(first, last, _LONGEST_WINDOW, closing=max(32, 512 // num_chains), rows=rows)
@@ -43,8 +58,7 @@ class CovarianceAdaptation(Adaptation):
         )
 
     def nudge(self, kernel: Any, infos: PyTree, gain: AnyArray) -> Any:
-        target = 0.234 + 0.207 / self.chart.dimension
-        surplus = acceptance_surplus(infos.acceptance_probability.mean(), target)
+        surplus = acceptance_surplus(infos.acceptance_probability.mean(), self.target_acceptance)
         return replace(kernel, log_step_size=kernel.log_step_size + gain * surplus)
 
     def observe(self, state: PyTree, info: PyTree) -> AnyArray:
@@ -54,9 +68,9 @@ class CovarianceAdaptation(Adaptation):
         window = window.of_first_chains(_MAX_FITTED_CHAINS)
         xp = namespace(window)
         dimension, dtype = self.chart.dimension, self.chart.dtype
-        log_best_step = math.log(2.38 / math.sqrt(dimension))
+        log_best_step = math.log(self.best_step)
         count = window.is_used.sum().astype(dtype)
-        effective_count = count * xp.minimum(window.stride / (3 * dimension), 1).astype(dtype)
+        effective_count = count * xp.minimum(window.stride / self.memory, 1).astype(dtype)
 
         # In units of the covariance that the tuned step implies, which the estimate is shrunk to.
         old = kernel.preconditioner

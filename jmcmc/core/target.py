@@ -1,6 +1,7 @@
 """A log density together with the support of its position."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import equinox as eqx
@@ -10,8 +11,9 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float, PyTree
 
+from jmcmc.core.estimated import Estimated
 from jmcmc.core.inputs import as_array, is_number_list, require_callable
-from jmcmc.core.staging import stage
+from jmcmc.core.staging import Staged, stage
 from jmcmc.core.support import Real, Support, is_support, match
 
 Scalar = Float[Array, ""]
@@ -82,8 +84,8 @@ def stage_target(
                 f"support{name} does not fit a leaf of shape {leaf.shape}: {error}."
             ) from None
 
-    def checked(position: PyTree, *args: Any) -> Scalar:
-        value = logdensity(position, *args)
+    def checked(function: Callable[..., Any], *arguments: Any) -> Scalar:
+        value = function(*arguments)
         if not eqx.is_array_like(value) or np.iscomplexobj(value):
             raise TypeError(f"logdensity must return a real number, but it returned {value!r:.80}.")
         if jnp.shape(value) != ():
@@ -97,4 +99,11 @@ def stage_target(
             )
         return jnp.asarray(value, jnp.promote_types(jnp.result_type(value, float), np.float32))
 
-    return Target(stage(checked, position, args=as_args(args), differentiable=True), support)
+    def staged(function: Callable[..., Any], *keys: Array) -> Staged:
+        return stage(
+            partial(checked, function), *keys, position, args=as_args(args), differentiable=True
+        )
+
+    if isinstance(logdensity, Estimated):
+        return Target(logdensity.staged(staged), support)
+    return Target(staged(logdensity), support)

@@ -84,6 +84,10 @@ class Kernel(eqx.Module):
         """How the kernel tunes itself. Only the shapes of ``position`` may be read."""
         return Adaptation()
 
+    def default_num_chains(self, size: int) -> int:
+        """How many chains ``sample`` runs, unless it is told, for a position of ``size`` scalars."""
+        return 4
+
 
 class PredrawnKernel(Kernel):
     """A kernel that needs a fixed set of random numbers, which ``sample`` draws in one go."""

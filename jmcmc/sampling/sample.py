@@ -51,7 +51,7 @@ def sample(
         kernel: The transition rule. The default, ``MAMS()``, needs a differentiable density.
         args: Data for ``logdensity``. Closing over it works equally well.
         support: Constraints, in the structure of the position. See ``jmcmc.support``.
-        num_chains: 4, unless ``chain_axis`` sets it.
+        num_chains: 4, or more for ``Ensemble``, unless ``chain_axis`` sets it.
         chain_axis: The axis of each leaf of ``initial_position`` that runs over chains.
         num_warmup: Transitions of tuning. ``None`` takes as many as needed, and 0 runs the kernel
             exactly as given.
@@ -75,7 +75,9 @@ def sample(
     if record is not None:
         require_callable("record", record, "record(position)")
         record = as_pytree_callable(record)
-    positions = initial_positions(seed, initial_position, num_chains, chain_axis)
+    positions = initial_positions(
+        seed, initial_position, num_chains, chain_axis, kernel.default_num_chains
+    )
     position = shape_of(positions, leading_axes=1)
     target = stage_target(logdensity, position, args, support)
 

@@ -15,11 +15,13 @@ from jmcmc.core.staging import stage
 from jmcmc.core.target import Target
 from jmcmc.sampling.engine import POSITIONS_COUNTER, Started
 
-_DEFAULT_NUM_CHAINS = 4
-
 
 def initial_positions(
-    seed: noise.Seed, initial_position: Any, num_chains: int | None, chain_axis: int | None
+    seed: noise.Seed,
+    initial_position: Any,
+    num_chains: int | None,
+    chain_axis: int | None,
+    default_num_chains: Callable[[int], int],
 ) -> PyTree:
     """One position for each chain, along a leading axis."""
     if num_chains is not None:
@@ -30,11 +32,12 @@ def initial_positions(
                 "chain_axis must be None when initial_position is a function of a key."
             )
         draw = stage(lambda key: _as_position(initial_position(key)), _example_key())
-        return to_host(_draw_positions(draw, seed, num_chains or _DEFAULT_NUM_CHAINS))
+        num_chains = num_chains or default_num_chains(_size(draw.output))
+        return to_host(_draw_positions(draw, seed, num_chains))
     position = to_host(_as_position(initial_position))
     xp = namespace(position)
     if chain_axis is None:
-        chains = (num_chains or _DEFAULT_NUM_CHAINS,)
+        chains = (num_chains or default_num_chains(_size(position)),)
         return jax.tree.map(lambda leaf: xp.broadcast_to(leaf, chains + leaf.shape), position)
     lengths = {
         f"initial_position{jax.tree_util.keystr(path)}": leaf.shape[chain_axis:][:1]
@@ -60,9 +63,13 @@ def _is_function(value: Any) -> bool:
     return callable(value) and is_plain
 
 
+def _size(position: PyTree) -> int:
+    return sum(leaf.size for leaf in jax.tree.leaves(position))
+
+
 def _as_position(value: Any) -> PyTree:
     position = as_array_tree("initial_position", value)
-    if not sum(leaf.size for leaf in jax.tree.leaves(position)):
+    if not _size(position):
         raise ValueError(
             f"initial_position must hold at least one number, but it is {value!r:.80}."
         )
