@@ -3,15 +3,23 @@
 from jmcmc import diagnostics
 from jmcmc.core import support
 from jmcmc.core.estimate import Estimate
+from jmcmc.core.estimated import Minibatch, NoisyDensity
 from jmcmc.core.guard import NotDifferentiableError
 from jmcmc.core.status import SamplingWarning
 from jmcmc.kernels import proposals
+from jmcmc.kernels.barker import Barker
 from jmcmc.kernels.base import Info, Kernel
+from jmcmc.kernels.elliptical import EllipticalSlice
+from jmcmc.kernels.ensemble import Ensemble
 from jmcmc.kernels.hmc import HMC
+from jmcmc.kernels.langevin import SGHMC, SGLD
 from jmcmc.kernels.mala import MALA
 from jmcmc.kernels.mams import MAMS
 from jmcmc.kernels.metropolis import Metropolis
+from jmcmc.kernels.nuts import NUTS
+from jmcmc.kernels.pseudo_marginal import PseudoMarginal
 from jmcmc.kernels.random_walk import RandomWalk
+from jmcmc.kernels.slice import Slice
 from jmcmc.sampling.sample import resume, sample
 from jmcmc.sampling.samples import Samples
 
@@ -19,14 +27,24 @@ __all__ = [
     "HMC",
     "MALA",
     "MAMS",
+    "NUTS",
+    "SGHMC",
+    "SGLD",
+    "Barker",
+    "EllipticalSlice",
+    "Ensemble",
     "Estimate",
     "Info",
     "Kernel",
     "Metropolis",
+    "Minibatch",
+    "NoisyDensity",
     "NotDifferentiableError",
+    "PseudoMarginal",
     "RandomWalk",
     "Samples",
     "SamplingWarning",
+    "Slice",
     "diagnostics",
     "proposals",
     "resume",
