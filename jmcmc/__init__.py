@@ -20,6 +20,8 @@ from jmcmc.kernels.nuts import NUTS
 from jmcmc.kernels.pseudo_marginal import PseudoMarginal
 from jmcmc.kernels.random_walk import RandomWalk
 from jmcmc.kernels.slice import Slice
+from jmcmc.learning.expectation import Expectation, differentiate, expectation
+from jmcmc.learning.jumps import check_gradient
 from jmcmc.sampling.sample import resume, sample
 from jmcmc.sampling.samples import Samples
 
@@ -34,6 +36,7 @@ __all__ = [
     "EllipticalSlice",
     "Ensemble",
     "Estimate",
+    "Expectation",
     "Info",
     "Kernel",
     "Metropolis",
@@ -45,7 +48,10 @@ __all__ = [
     "Samples",
     "SamplingWarning",
     "Slice",
+    "check_gradient",
     "diagnostics",
+    "differentiate",
+    "expectation",
     "proposals",
     "resume",
     "sample",

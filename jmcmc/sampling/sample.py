@@ -6,9 +6,9 @@ from typing import Any
 from jax import Array
 from jaxtyping import PyTree
 
-from jmcmc.core.arrays import is_traced, to_host
+from jmcmc.core.arrays import is_traced, replace, to_host
 from jmcmc.core.code import as_pytree_callable, split_code
-from jmcmc.core.guard import sensitivity
+from jmcmc.core.guard import poison_derivative, sensitivity
 from jmcmc.core.inputs import as_count, as_key, require_callable
 from jmcmc.core.noise import seed_of
 from jmcmc.core.staging import shape_of
@@ -18,7 +18,7 @@ from jmcmc.kernels.base import Kernel, as_kernel
 from jmcmc.kernels.mams import MAMS
 from jmcmc.sampling.engine import Row, bind
 from jmcmc.sampling.run import Job, Lengths, execute, run_from_outcome, run_from_positions
-from jmcmc.sampling.samples import Samples, Settings
+from jmcmc.sampling.samples import REFUSAL, Samples, Settings
 from jmcmc.sampling.starts import initial_positions
 
 
@@ -136,4 +136,7 @@ def resume(
 def _checked(samples: Samples) -> Samples:
     if not is_traced(samples.outcome.health, samples.ok) and not samples.ok:
         warn(samples.problems, stacklevel=3)
-    return samples
+    # The properties guard themselves, but jax.tree.leaves(samples) goes round them.
+    parts = {name: getattr(samples.outcome, name) for name in ("draws", "kernel", "states")}
+    guarded = poison_derivative(parts, samples.token, REFUSAL)
+    return replace(samples, outcome=samples.outcome._replace(**guarded))

@@ -17,7 +17,7 @@ from jmcmc.sampling import checks
 from jmcmc.sampling.engine import Row
 from jmcmc.sampling.warmup import WarmupReport
 
-_REFUSAL = (
+REFUSAL = (
     "The draws of a Markov chain cannot be differentiated: an accept step has no derivative, so "
     "the result would be wrong. Use jmcmc.expectation for the gradient of an expectation, "
     "jmcmc.tune for that of a kernel's parameters, or jax.lax.stop_gradient(samples).draws to "
@@ -112,7 +112,7 @@ class Samples(eqx.Module):
         return diagnostics.summary(self.draws)
 
     def _guarded(self, tree: PyTree) -> Any:
-        return refuse_derivative(tree, self.token, _REFUSAL)
+        return refuse_derivative(tree, self.token, REFUSAL)
 
     def __repr__(self) -> str:
         *batch, num_chains, num_draws = self.outcome.draws.logdensity.shape

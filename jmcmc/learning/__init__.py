@@ -1,0 +1,1 @@
+"""Gradients of expectations, and kernels tuned by gradient descent."""

@@ -1,0 +1,128 @@
+"""A function and a target, evaluated at draws that stay put while their parameters move."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.lax import stop_gradient
+from jaxtyping import PyTree
+
+from jmcmc.core.arrays import is_floating
+from jmcmc.core.chart import Chart
+from jmcmc.core.estimated import Estimated
+from jmcmc.core.guard import refuse_derivative, sensitivity
+from jmcmc.core.inputs import require_callable
+from jmcmc.core.staging import Staged, stage
+from jmcmc.core.support import Support
+from jmcmc.core.target import Scalar, Target, stage_target
+
+_NUMBERS_IN_A_CHUNK = 2**20
+_NO_EXACT_DENSITY = (
+    "The gradient of an expectation needs the exact log density, which a NoisyDensity lacks. "
+    "Make the estimate's random numbers part of the position instead."
+)
+
+
+class Integrand(NamedTuple):
+    """All that an expectation depends on. Its floating leaves are the parameters."""
+
+    target: Target
+    f: Staged
+
+    def __call__(self, draw: PyTree) -> tuple[Scalar, PyTree]:
+        """The log density and ``f`` at a draw, which follows any bound that moves."""
+        leaves, structure = jax.tree.flatten(draw)
+        leaves, log_jacobians = zip(*map(_follow, self.target.supports, leaves), strict=True)
+        position = structure.unflatten(leaves)
+        return self._logdensity(position) + sum(log_jacobians), self.f(position)
+
+    def _logdensity(self, position: PyTree) -> Scalar:
+        if has_exact_density(self.target):
+            return self.target.logdensity(position)
+        return refuse_derivative(jnp.zeros(()), sensitivity(self.target), _NO_EXACT_DENSITY)
+
+
+def has_exact_density(target: Target) -> bool:
+    return not (isinstance(target.logdensity, Estimated) and target.logdensity.exact is None)
+
+
+def _follow(support: Support, leaf: Array) -> tuple[Array, Any]:
+    """The same value, with the derivative that keeps its unconstrained coordinates fixed."""
+    if not (jax.tree.leaves(support) and is_floating(leaf)):
+        return leaf, 0
+    free = stop_gradient(support).unconstrain(leaf)
+    moved = support.constrain(free).astype(leaf.dtype)
+    return leaf + (moved - stop_gradient(moved)), jnp.sum(support.log_jacobian(free))
+
+
+def stage_integrand(
+    f: Callable[..., Any],
+    logdensity: Callable[..., Any],
+    position: PyTree,
+    args: Any,
+    support: PyTree,
+) -> Integrand:
+    """Trace and check both functions. Only the position's shapes are read."""
+    require_callable("f", f, "f(position)")
+
+    def as_float(leaf: Any) -> Array:
+        if not eqx.is_array_like(leaf) or np.iscomplexobj(leaf):
+            raise TypeError(f"f must return real numbers, but it returned {leaf!r:.80}.")
+        return jnp.asarray(leaf, jnp.promote_types(jnp.result_type(leaf, float), np.float32))
+
+    staged = stage(lambda x: jax.tree.map(as_float, f(x)), position, differentiable=True)
+    if not jax.tree.leaves(staged.output):
+        raise TypeError(f"f must return real numbers, but it returned {staged.output!r}.")
+    return Integrand(stage_target(logdensity, position, args, support), staged)
+
+
+def chunk_size(*trees: PyTree) -> int:
+    """How many draws to evaluate at once, so that memory does not grow with draws × data."""
+    size = sum(leaf.size for leaf in jax.tree.leaves(trees))
+    return int(np.clip(_NUMBERS_IN_A_CHUNK // max(size, 1), 32, 4096))
+
+
+def pooled(draws: PyTree) -> PyTree:
+    """Leaves (chains, draws, ...) as one chain after another."""
+    return jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, 2), draws)
+
+
+def take(draws: PyTree, index: Any) -> PyTree:
+    return jax.tree.map(lambda leaf: leaf[index], draws)
+
+
+class Continuous(NamedTuple):
+    """The target near a draw, as a function of the coordinates of its floating leaves."""
+
+    target: Target
+    draw: PyTree
+
+    def coordinates(self) -> Array:
+        chart, _, floats = self._parts()
+        return stop_gradient(chart.coordinates(floats))
+
+    def logdensity(self, coordinates: Array) -> Scalar:
+        chart, conditional, _ = self._parts()
+        return chart.logdensity(conditional, coordinates)
+
+    def _parts(self) -> tuple[Chart, Target, list[Array]]:
+        leaves, structure = jax.tree.flatten(self.draw)
+
+        def logdensity(floats: list[Array]) -> Scalar:
+            new = iter(floats)
+            merged = (next(new) if is_floating(leaf) else leaf for leaf in leaves)
+            return self.target.logdensity(structure.unflatten(merged))
+
+        pairs = zip(self.target.supports, leaves, strict=True)
+        conditional = Target(logdensity, [support for support, leaf in pairs if is_floating(leaf)])
+        floats = list(filter(is_floating, leaves))
+        return Chart.of(conditional, floats), conditional, floats
+
+
+def coordinates_of(target: Target, draws: PyTree) -> Array:
+    """Of the floating leaves of pooled draws."""
+    return jax.vmap(lambda draw: Continuous(target, draw).coordinates())(draws)
