@@ -9,8 +9,10 @@ from jmcmc.core.status import SamplingWarning
 from jmcmc.kernels import proposals
 from jmcmc.kernels.barker import Barker
 from jmcmc.kernels.base import Info, Kernel
+from jmcmc.kernels.conditional import Conditional
 from jmcmc.kernels.elliptical import EllipticalSlice
 from jmcmc.kernels.ensemble import Ensemble
+from jmcmc.kernels.gibbs import Gibbs, RandomScan
 from jmcmc.kernels.hmc import HMC
 from jmcmc.kernels.langevin import SGHMC, SGLD
 from jmcmc.kernels.mala import MALA
@@ -33,10 +35,12 @@ __all__ = [
     "SGHMC",
     "SGLD",
     "Barker",
+    "Conditional",
     "EllipticalSlice",
     "Ensemble",
     "Estimate",
     "Expectation",
+    "Gibbs",
     "Info",
     "Kernel",
     "Metropolis",
@@ -44,6 +48,7 @@ __all__ = [
     "NoisyDensity",
     "NotDifferentiableError",
     "PseudoMarginal",
+    "RandomScan",
     "RandomWalk",
     "Samples",
     "SamplingWarning",

@@ -12,12 +12,12 @@ NumPy arrays: write them against ``arrays.namespace``, or wrap them in ``jax.jit
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Bool, Float, PyTree
 
 from jmcmc.core.arrays import AnyArray, namespace
+from jmcmc.core.module import Module
 
 _MAX_WATCHED_COORDINATES = 64
 
@@ -74,7 +74,7 @@ class Update(NamedTuple):
     """Whether the kernel was so far off that the window should be repeated, not lengthened."""
 
 
-class Adaptation(eqx.Module):
+class Adaptation(Module):
     """The default: tune nothing, and warm up until the chains have forgotten their starts."""
 
     def schedule(self, num_chains: int) -> Schedule:

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,29 +9,38 @@ from jaxtyping import Float
 
 from jmcmc.core.arrays import AnyArray, is_traced, matmul, namespace, to_host
 from jmcmc.core.inputs import as_float_array
+from jmcmc.core.module import Module
 
 Vectors = Float[AnyArray, "*batch dimension"]
 
 MAX_DENSE_DIMENSION = 128
 RANK = 32
+_MAX_FUSED_DIMENSION = 32
 
 
-class Dense(eqx.Module):
+def _product(vectors: Vectors, matrix: AnyArray) -> Vectors:
+    if len(matrix) > _MAX_FUSED_DIMENSION or not is_traced(vectors, matrix):
+        return matmul(vectors, matrix)
+    # A call to a matrix library would stop XLA from compiling a small loop into one piece.
+    return (vectors[..., None] * matrix).sum(-2)
+
+
+class Dense(Module):
     """Any invertible matrix."""
 
     matrix: Float[AnyArray, "dimension dimension"]
 
     def push(self, vectors: Vectors) -> Vectors:
-        return matmul(vectors, self.matrix.astype(vectors.dtype).T)
+        return _product(vectors, self.matrix.astype(vectors.dtype).T)
 
     def pull(self, vectors: Vectors) -> Vectors:
-        return matmul(vectors, self.matrix.astype(vectors.dtype))
+        return _product(vectors, self.matrix.astype(vectors.dtype))
 
     def identity(self) -> "Dense":
         return Dense(np.eye(len(self.matrix), dtype=self.matrix.dtype))
 
 
-class LowRank(eqx.Module):
+class LowRank(Module):
     """The identity, stretched along a few orthonormal directions."""
 
     directions: Float[AnyArray, "dimension rank"]
@@ -56,7 +64,7 @@ class LowRank(eqx.Module):
         return LowRank(self.directions, 0 * self.log_stretch)
 
 
-class Preconditioner(eqx.Module):
+class Preconditioner(Module):
     """The matrix A = diag(exp(log_scale)) · mixing. Either factor may be absent.
 
     Kernels move in whitened coordinates w, with x = A w, so A Aᵀ stands for the covariance.

@@ -39,7 +39,10 @@ def is_floating(leaf: AnyArray) -> bool:
 
 def namespace(*trees: PyTree) -> Any:
     """``jax.numpy`` if any leaf is a JAX array, and otherwise ``numpy``."""
-    return jnp if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(trees)) else np
+    for leaf in jax.tree.leaves(trees):
+        if type(leaf) is not np.ndarray and isinstance(leaf, jax.Array):
+            return jnp
+    return np
 
 
 def to_host(tree: T) -> T:
@@ -59,6 +62,15 @@ def matmul(left: AnyArray, right: AnyArray) -> AnyArray:
     return jnp.matmul(left, right, precision="highest")
 
 
+def computed_once(floats: AnyArray) -> AnyArray:
+    """The same finite values, with their computation kept out of their consumers.
+
+    XLA copies a chain of cheap operations, however long, into each consumer, but stops at a
+    division. ``lax.optimization_barrier`` would say this directly, but JAX 0.10 drops it too soon.
+    """
+    return floats / (1 + 0 * floats)
+
+
 def while_loop(should_continue: Callable[[T], Any], body: Callable[[T], T], carry: T) -> T:
     """``lax.while_loop`` under tracing, and a Python loop otherwise."""
     while not is_traced(carry):
@@ -70,11 +82,12 @@ def while_loop(should_continue: Callable[[T], Any], body: Callable[[T], T], carr
 
 def select(condition: AnyArray, if_true: T, if_false: T) -> T:
     """Choose between two pytrees. ``condition`` matches the leading axes of every leaf."""
+    xp = namespace(condition, if_true, if_false)
 
     def choose(first: AnyArray, second: AnyArray) -> AnyArray:
-        missing = max(np.ndim(first), np.ndim(second)) - np.ndim(condition)
+        missing = max(np.ndim(first), np.ndim(second)) - condition.ndim
         mask = condition.reshape(condition.shape + (1,) * missing)
-        return namespace(mask, first, second).where(mask, first, second)
+        return xp.where(mask, first, second)
 
     return jax.tree.map(choose, if_true, if_false)
 

@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Float, PyTree
 
 from jmcmc.core.arrays import AnyArray, is_floating, namespace
+from jmcmc.core.module import Module
 from jmcmc.core.support import Shape, Support
 from jmcmc.core.target import LogDensity, Scalar, Target, as_target
 
@@ -21,7 +22,7 @@ Coordinates = Float[AnyArray, "*batch dimension"]
 LOG_DENSITY_BEYOND_PRECISION = -1e30
 
 
-class Chart(eqx.Module):
+class Chart(Module):
     """The map between positions and coordinates. Both may have leading batch axes."""
 
     supports: list[Support]

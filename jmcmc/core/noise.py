@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float, UInt32
 
-from jmcmc.core.arrays import AnyArray
+from jmcmc.core.arrays import AnyArray, computed_once
 
 _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
 _PARITY = np.uint32(0x1BD11BDA)
@@ -61,13 +61,19 @@ def uniform(words: tuple[Array, Array], dtype: Any) -> Array:
 
 def normal(words: tuple[Array, Array], dtype: Any) -> Array:
     """Standard normal by inversion, exactly symmetric, from as many bits as ``dtype`` holds."""
+    return _invert(_signed_uniform(words, dtype)).astype(dtype)
+
+
+def _signed_uniform(words: tuple[Array, Array], dtype: Any) -> Array:
     high, low = words
     if np.dtype(dtype).itemsize == 8:
         half_open = high.astype(dtype) * 2.0**-31 + (low >> 12).astype(dtype) * 2.0**-51
-        centred = half_open + (2.0**-52 - 1)
-    else:
-        centred = (high >> 9).astype(np.float32) * 2.0**-22 + (2.0**-23 - 1)
-    return (math.sqrt(2) * lax.erf_inv(centred)).astype(dtype)
+        return half_open + (2.0**-52 - 1)
+    return (high >> 9).astype(np.float32) * 2.0**-22 + (2.0**-23 - 1)
+
+
+def _invert(signed_uniform: Array) -> Array:
+    return math.sqrt(2) * lax.erf_inv(signed_uniform)
 
 
 class Noise(NamedTuple):
@@ -94,7 +100,10 @@ class NoiseShape(NamedTuple):
         minor = jnp.uint32(chain)[..., None] * np.uint32(self.size) + column
         words = threefry(seed, jnp.uint32(transition)[..., None], minor)
         dtype = np.promote_types(self.dtype, np.float32)
-        return jnp.where(column < self.num_normals, normal(words, dtype), uniform(words, dtype))
+        is_normal = column < self.num_normals
+        flat = jnp.where(is_normal, _signed_uniform(words, dtype), uniform(words, dtype))
+        flat = computed_once(flat)
+        return computed_once(jnp.where(is_normal, _invert(flat), flat))
 
     def unpack(self, numbers: Float[Array, " size"]) -> Noise:
         return Noise(numbers[: self.num_normals], numbers[self.num_normals :])

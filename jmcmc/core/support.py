@@ -10,12 +10,12 @@ the Jacobian themselves. Leading axes of a leaf hold independent copies.
 import abc
 from typing import Any
 
-import equinox as eqx
 import jax
 import numpy as np
 
 from jmcmc.core.arrays import AnyArray, is_floating, is_traced, namespace, to_host
 from jmcmc.core.inputs import as_float_array
+from jmcmc.core.module import Module
 
 __all__ = [
     "Support",
@@ -30,7 +30,7 @@ __all__ = [
 Shape = tuple[int, ...]
 
 
-class Support(eqx.Module):
+class Support(Module):
     """A set, with a smooth bijection onto it from unconstrained coordinates.
 
     Methods accept any leading batch axes. Their per-element results may have any trailing shape:

@@ -1,6 +1,5 @@
 """The compiled loop that runs transitions and stores rows. Warm-up and sampling share it."""
 
-from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -60,7 +59,6 @@ def allocate(row: PyTree, num_rows: int | None, like: AnyArray) -> PyTree:
     )
 
 
-@partial(jax.jit, donate_argnames="storage")
 def advance(
     engine: Engine,
     seed: Seed,

@@ -6,11 +6,12 @@ from jaxtyping import PyTree
 
 from jmcmc.core.arrays import cast_like, to_host
 from jmcmc.core.noise import Seed
-from jmcmc.sampling.engine import Chains, Engine, Row
+from jmcmc.sampling.engine import QUICK_COMPILATION, Chains, Engine, Row
 from jmcmc.sampling.loop import Phase, Storage, advance, allocate, row_shapes
 from jmcmc.sampling.progress import Pacer
 
 _COUNTER_LIMIT = 2**32
+_advance_eagerly = jax.jit(advance, donate_argnames="storage", compiler_options=QUICK_COMPILATION)
 
 
 class Runner:
@@ -68,7 +69,7 @@ class Runner:
         def run(begin: int, end: int) -> None:
             nonlocal chains
             part = typed._replace(length=np.uint32(end))
-            chains, self._storage = advance(
+            chains, self._storage = _advance_eagerly(
                 self._engine, self._seed, chains, self._storage, part, np.uint32(begin)
             )
             self._storage.draws.logdensity.block_until_ready()
