@@ -1,59 +1,139 @@
 """Metropolis-Hastings on any state space (Metropolis et al., 1953; Hastings, 1970)."""
 
-from typing import NamedTuple
+import math
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jaxtyping import PyTree
 
+from jmcmc.adaptation.base import Adaptation
+from jmcmc.adaptation.moves import MoveAdaptation, RateAdaptation
 from jmcmc.core import noise
-from jmcmc.core.arrays import is_floating
-from jmcmc.core.target import LogDensity, Scalar
+from jmcmc.core.arrays import AnyArray, is_floating
+from jmcmc.core.inputs import as_count
+from jmcmc.core.target import LogDensity, Target
 from jmcmc.kernels.accept import accept_or_reject
 from jmcmc.kernels.base import Info, Kernel
-from jmcmc.kernels.proposals import Proposal
+from jmcmc.kernels.changes import check_change, move_in_place
+from jmcmc.kernels.proposals.base import MetropolisState, Proposal
+from jmcmc.kernels.proposals.binary import InformedFlip
+from jmcmc.kernels.proposals.local import LocalProposal
+from jmcmc.kernels.requirement import all_met
+from jmcmc.kernels.views import Conditioned, Tempered, lens_of
 
-
-class MetropolisState(NamedTuple):
-    position: PyTree
-    logdensity: Scalar
+_MAX_EVALUATIONS_IN_A_SWEEP = 255
 
 
 class Metropolis(Kernel):
     """Propose a move, and accept it with the probability that keeps the target invariant.
 
+    Args:
+        proposal: From ``jmcmc.proposals``.
+        num_moves: In one transition. By default it is one, but inside a composite kernel, warm-up
+            gives a proposal that changes single sites about one move for each site.
+
     >>> coin = Metropolis(jmcmc.proposals.Symmetric(lambda key, side: 1 - side))
     """
 
     proposal: Proposal
+    num_moves: int | None = eqx.field(static=True)
 
-    def __check_init__(self) -> None:
-        if not isinstance(self.proposal, Proposal):
+    def __init__(self, proposal: Proposal, num_moves: int | None = None) -> None:
+        if isinstance(proposal, type) and issubclass(proposal, Proposal):
+            raise TypeError(f"proposal must be an instance. Write {proposal.__name__}(...).")
+        if not isinstance(proposal, Proposal):
             raise TypeError(
-                f"proposal must come from jmcmc.proposals, but it is {self.proposal!r:.60}. Write "
+                f"proposal must come from jmcmc.proposals, but it is {proposal!r:.60}. Write "
                 "Symmetric(draw), Asymmetric(draw, logdensity) or Independent(draw, logdensity), "
                 "so that the Hastings correction is known."
             )
+        self.proposal = proposal
+        self.num_moves = None if num_moves is None else as_count("num_moves", num_moves)
 
     def init(self, key: Array, logdensity: LogDensity, position: PyTree) -> MetropolisState:
-        position = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), position)
-        value = logdensity(position)
-        return MetropolisState(position, jnp.asarray(value, jnp.result_type(value, float)))
+        position = as_position(position)
+        notes, requirements = self.proposal.inspect(position)
+        state = MetropolisState(position, None, None, notes, requirements)
+        if local := self._with_change(logdensity):
+            agreement = check_change(local, key, logdensity, state)
+            return state._replace(requirements=(*requirements, agreement))
+        state = self.refresh(logdensity, state, position)
+        return state._replace(logdensity=jnp.where(all_met(state), state.logdensity, jnp.nan))
+
+    def refresh(
+        self, logdensity: LogDensity, state: MetropolisState, position: PyTree
+    ) -> MetropolisState:
+        if self._with_change(logdensity):
+            return state._replace(position=position)
+        if self.proposal.uses_gradient:
+            value, gradient = jax.value_and_grad(logdensity)(position)
+        else:
+            value, gradient = logdensity(position), None
+        value = jnp.asarray(value, jnp.result_type(value, float))
+        return state._replace(position=position, logdensity=value, gradient=gradient)
 
     def step(
         self, key: Array, logdensity: LogDensity, state: MetropolisState
     ) -> tuple[MetropolisState, Info]:
         seed = noise.seed_of(key)
-        position, log_correction = self.proposal.propose(noise.keys(seed, 0, 0), state.position)
-        proposed = self.init(key, logdensity, conform(position, state.position, "The proposal"))
-        return accept_or_reject(
-            noise.uniform(noise.threefry(seed, 0, 1), state.logdensity.dtype),
-            state,
-            proposed,
+        if self.num_moves in (None, 1):
+            return self._move(seed, 0, logdensity, state)
+
+        def move(number: Array, earlier: tuple[MetropolisState, Info]) -> tuple:
+            state, info = self._move(seed, number, logdensity, earlier[0])
+            return state, info.including(earlier[1], True)
+
+        shapes = jax.eval_shape(lambda: self._move(seed, 0, logdensity, state)[1])
+        blank = jax.tree.map(jnp.zeros_like, shapes)
+        return jax.lax.fori_loop(0, self.num_moves, move, (state, blank))
+
+    def _move(
+        self, seed: noise.Seed, number: AnyArray, logdensity: LogDensity, state: MetropolisState
+    ) -> tuple[MetropolisState, Info]:
+        key = noise.keys(seed, number, 0)
+        uniform = noise.uniform(noise.threefry(seed, number, 1), jnp.result_type(float))
+        if local := self._with_change(logdensity):
+            return move_in_place(local, key, uniform, logdensity, state)
+
+        def visit(drawn: PyTree) -> MetropolisState:
+            return self.refresh(logdensity, state, conform(drawn, state.position, "The proposal"))
+
+        proposed, log_correction = self.proposal.propose_state(key, state, visit)
+        moved, info = accept_or_reject(
+            uniform,
+            (state.position, state.logdensity, state.gradient),
+            (proposed.position, proposed.logdensity, proposed.gradient),
             log_ratio=proposed.logdensity - state.logdensity + log_correction,
             logdensity=proposed.logdensity,
         )
+        return MetropolisState(*moved, state.notes, state.requirements), info
+
+    def _with_change(self, logdensity: LogDensity) -> LocalProposal | None:
+        """The proposal, if it has a ``change`` that describes this target."""
+        proposal = self.proposal
+        is_given = isinstance(proposal, LocalProposal) and proposal.change is not None
+        return proposal if is_given and lens_of(logdensity).is_multiple else None
+
+    def adaptation(self, logdensity: LogDensity, position: PyTree) -> Adaptation:
+        if isinstance(self.proposal, InformedFlip):
+            return RateAdaptation()
+        if not isinstance(self.proposal, LocalProposal):
+            return Adaptation()
+        size = sum(math.prod(np.shape(leaf)) for leaf in jax.tree.leaves(position))
+        is_inner = isinstance(logdensity, Target) and isinstance(
+            logdensity.logdensity, Conditioned | Tempered
+        )
+        sweep = size if self._with_change(logdensity) else min(size, _MAX_EVALUATIONS_IN_A_SWEEP)
+        # An even number of flips that are all accepted would keep the parity of the bits.
+        return MoveAdaptation(size, self.num_moves or (sweep | 1 if is_inner else 1))
+
+
+def as_position(position: PyTree) -> PyTree:
+    """With arrays of definite dtypes, as the carry of a loop needs."""
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), position)
 
 
 def conform(drawn: PyTree, position: PyTree, source: str) -> PyTree:

@@ -1,13 +1,8 @@
-"""Proposals for ``jmcmc.Metropolis``.
+"""The proposal protocol, and proposals made from a user's functions."""
 
-A bare function is not a proposal. Wrapping it says whether it is symmetric or gives its density,
-so the Hastings correction can be neither forgotten nor reversed.
-"""
-
-import abc
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -18,16 +13,42 @@ from jaxtyping import PyTree
 from jmcmc.core.code import as_pytree_callable
 from jmcmc.core.inputs import require_callable
 from jmcmc.core.target import Scalar
+from jmcmc.kernels.requirement import Requirement
 
-__all__ = ["Asymmetric", "Independent", "Proposal", "Symmetric"]
+
+class MetropolisState(NamedTuple):
+    position: PyTree
+    logdensity: Scalar | None
+    """``None`` for a proposal that supplies changes, whose running sum would gather rounding."""
+    gradient: PyTree = None
+    notes: PyTree = None
+    """What the proposal learned from the start of the chain."""
+    requirements: tuple[Requirement, ...] = ()
+
+
+Visit = Callable[[PyTree], MetropolisState]
+"""Evaluates the target at a proposed position."""
 
 
 class Proposal(eqx.Module):
-    """A random move, with its Hastings correction."""
+    """A random move, with its Hastings correction. Subclasses need only ``propose``."""
 
-    @abc.abstractmethod
+    uses_gradient: ClassVar[bool] = False
+
     def propose(self, key: Array, position: PyTree) -> tuple[PyTree, ArrayLike]:
         """A new position, and log q(position | proposed) − log q(proposed | position)."""
+        raise NotImplementedError(f"{type(self).__name__} has no propose(key, position).")
+
+    def propose_state(
+        self, key: Array, state: MetropolisState, visit: Visit
+    ) -> tuple[MetropolisState, ArrayLike]:
+        """``propose``, for a proposal that reads more of a state than its position."""
+        position, log_correction = self.propose(key, state.position)
+        return visit(position), log_correction
+
+    def inspect(self, position: PyTree) -> tuple[PyTree, tuple[Requirement, ...]]:
+        """Notes on a chain's start, which its states keep, and what that start must satisfy."""
+        return None, ()
 
 
 def _scalar(logdensity: ArrayLike) -> Scalar:

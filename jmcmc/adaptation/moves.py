@@ -1,0 +1,42 @@
+"""Warm-up for Metropolis on discrete spaces."""
+
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import PyTree
+
+from jmcmc.adaptation.base import Adaptation, Schedule
+from jmcmc.adaptation.step_size import acceptance_surplus
+from jmcmc.core.arrays import AnyArray, replace
+
+_TARGET_ACCEPTANCE = 0.574
+_MAX_LOGIT_RATE = 4.0
+
+
+class MoveAdaptation(Adaptation):
+    """For moves of single sites: nothing to tune, but windows must give every site its turns."""
+
+    num_sites: int = eqx.field(static=True)
+    num_moves: int = eqx.field(static=True)
+
+    def schedule(self, num_chains: int) -> Schedule:
+        sweep = -(-self.num_sites // self.num_moves)
+        first = max(128, 16 * sweep)
+        return Schedule(first, 2 * first, longest=max(2048, 8 * first), closing=0, rows=16)
+
+    def prepare(self, kernel: Any) -> Any:
+        return replace(kernel, num_moves=self.num_moves)
+
+
+class RateAdaptation(Adaptation):
+    """For a proposal with a ``logit_rate``, which is steered by the rate of acceptance."""
+
+    def schedule(self, num_chains: int) -> Schedule:
+        return super().schedule(num_chains)._replace(closing=64)
+
+    def nudge(self, kernel: Any, infos: PyTree, gain: AnyArray) -> Any:
+        surplus = acceptance_surplus(infos.acceptance_probability.mean(), _TARGET_ACCEPTANCE)
+        before = kernel.proposal.logit_rate
+        after = jnp.minimum(before + gain * surplus, jnp.maximum(before, _MAX_LOGIT_RATE))
+        return replace(kernel, proposal=replace(kernel.proposal, logit_rate=after))

@@ -1,0 +1,35 @@
+"""Conditions that a kernel can test only in compiled code, with the words to report them in."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Bool, PyTree
+
+from jmcmc.core.arrays import AnyArray
+
+
+class Requirement(eqx.Module):
+    """``sample`` finds these anywhere in a state or an info, so composites need not pass them on.
+
+    One that is unmet in a first state makes the start invalid. One that is unmet in the info of
+    the last draw fails the run's checks.
+    """
+
+    is_met: Bool[AnyArray, "..."]
+    message: str = eqx.field(static=True)
+
+
+def _is_requirement(node: Any) -> bool:
+    return isinstance(node, Requirement)
+
+
+def requirements_in(tree: PyTree) -> list[Requirement]:
+    return list(filter(_is_requirement, jax.tree.leaves(tree, is_leaf=_is_requirement)))
+
+
+def all_met(tree: PyTree) -> Bool[AnyArray, ""]:
+    verdicts = [requirement.is_met.all() for requirement in requirements_in(tree)]
+    return jnp.stack(verdicts).all() if verdicts else np.True_
