@@ -57,10 +57,10 @@ def map_scalars(statistic: Statistic, draws: PyTree, *options: Any) -> PyTree:
     """
     leaves, structure = jax.tree.flatten(as_draws(draws))
     if is_traced(leaves):
-        return structure.unflatten(_map_traced(statistic, options, leaves))
+        return jax.tree.unflatten(structure, _map_traced(statistic, options, leaves))
     results = [_map_on_host(statistic, options, leaf) for leaf in leaves]
     pairs = zip(results, leaves, strict=True)
-    return structure.unflatten(like_input(result, leaf) for result, leaf in pairs)
+    return jax.tree.unflatten(structure, [like_input(result, leaf) for result, leaf in pairs])
 
 
 def like_input(result: AnyArray, draws: AnyArray) -> AnyArray:

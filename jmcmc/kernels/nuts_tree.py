@@ -90,7 +90,7 @@ def grow(tree: Tree, leapfrog: Leapfrog, start: Point) -> Tree:
     is_divergent = has_diverged(start, leaf, MAX_ENERGY_ERROR)
     is_broken = is_outside | is_nan | is_divergent
     weight = jnp.where(is_broken, 0, jnp.exp(jnp.minimum(log_ratio(start, leaf), _MAX_LOG_WEIGHT)))
-    found = Report(np.int32(1), jnp.minimum(weight, 1), is_outside, is_nan, is_divergent)
+    found = Report(jnp.int32(1), jnp.minimum(weight, 1), is_outside, is_nan, is_divergent)
     report = Report(*(old + new for old, new in zip(tree.report, found, strict=True)))
 
     # A leaf takes over its branch in proportion to its weight. A whole branch takes over the tree
@@ -159,7 +159,7 @@ def _has_turned(first_velocity: Vector, inner_sum: Vector, last_velocity: Vector
 
 def _as_end(phase: Phase) -> Phase:
     """Only what the integrator needs in order to go on."""
-    return phase._replace(point=Point(phase.point.coordinates, None, None))
+    return phase._replace(point=Point(phase.point.coordinates, None, None))  # type: ignore[arg-type]
 
 
 def _trailing_zeros(number: Count) -> Count:
