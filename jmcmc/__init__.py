@@ -21,11 +21,20 @@ from jmcmc.kernels.metropolis import Metropolis
 from jmcmc.kernels.nuts import NUTS
 from jmcmc.kernels.pseudo_marginal import PseudoMarginal
 from jmcmc.kernels.random_walk import RandomWalk
+from jmcmc.kernels.sitewise import Sitewise
 from jmcmc.kernels.slice import Slice
+from jmcmc.kernels.tempering import ParallelTempering
+from jmcmc.kernels.transport import Transport
+from jmcmc.kernels.transport_maps import CouplingFlow, InvertibleMap
+from jmcmc.learning import objectives
 from jmcmc.learning.expectation import Expectation, differentiate, expectation
 from jmcmc.learning.jumps import check_gradient
+from jmcmc.learning.loss import tuning_loss
+from jmcmc.learning.tune import tune
 from jmcmc.sampling.sample import resume, sample
 from jmcmc.sampling.samples import Samples
+from jmcmc.sampling.smc import smc
+from jmcmc.sampling.smc_result import Particles
 
 __all__ = [
     "HMC",
@@ -36,29 +45,39 @@ __all__ = [
     "SGLD",
     "Barker",
     "Conditional",
+    "CouplingFlow",
     "EllipticalSlice",
     "Ensemble",
     "Estimate",
     "Expectation",
     "Gibbs",
     "Info",
+    "InvertibleMap",
     "Kernel",
     "Metropolis",
     "Minibatch",
     "NoisyDensity",
     "NotDifferentiableError",
+    "ParallelTempering",
+    "Particles",
     "PseudoMarginal",
     "RandomScan",
     "RandomWalk",
     "Samples",
     "SamplingWarning",
+    "Sitewise",
     "Slice",
+    "Transport",
     "check_gradient",
     "diagnostics",
     "differentiate",
     "expectation",
+    "objectives",
     "proposals",
     "resume",
     "sample",
+    "smc",
     "support",
+    "tune",
+    "tuning_loss",
 ]
