@@ -3,6 +3,7 @@
 python -m benchmarks.variates [discrete] [inversion] [integration] [transformations] [--x64]
 """
 
+import math
 import sys
 
 import jax
@@ -45,21 +46,29 @@ def discrete():
     print_target("Against SciPy's alias sampler at 1e3", few[4] / few[2], 1)
 
 
+def generic_distribution(cdf, lower):
+    class Generic(stats.rv_continuous):
+        def _cdf(self, x):
+            return cdf(x)
+
+    return Generic(a=lower)
+
+
 def inversion():
     """SciPy's polynomial inversion also needs the density, the domain and a central point."""
     cases = {
-        "normal": (jax_stats.norm.cdf, special.ndtr, lambda x: np.exp(-x * x / 2), -np.inf),
+        "normal": (jax_stats.norm.cdf, special.ndtr, lambda x: math.exp(-x * x / 2), -np.inf),
         "gamma(2.5)": (
             lambda x: jax_stats.gamma.cdf(x, 2.5),
             lambda x: special.gammainc(2.5, x),
-            lambda x: x**1.5 * np.exp(-x),
+            lambda x: x**1.5 * math.exp(-x) if x < math.inf else 0.0,
             0,
         ),
     }
 
     def rows():
         for name, (jax_cdf, cdf, pdf, lower) in cases.items():
-            generic = type("Generic", (stats.rv_continuous,), {"_cdf": staticmethod(cdf)})(a=lower)
+            generic = generic_distribution(cdf, lower)
             per_draw = timed(generic.rvs, size=FEW, random_state=RNG)[1] / FEW
             density = type("Density", (), {"pdf": staticmethod(pdf)})()
             for count in (FEW, MANY):
@@ -118,7 +127,7 @@ def integration():
 
 
 def transformations():
-    """Each function on 1e5 draws; under vmap, on 100 parameters with 1e3 draws each."""
+    """Each function on 1e5 draws; under vmap, on 100 parameters with 1e3 draws each and one key."""
     exponential = Independent(jax.random.exponential, lambda x: -x)
     cases = {
         "quantile": lambda t, n: variates.inverse_transform(

@@ -12,7 +12,7 @@ from jaxtyping import Bool, Float, PyTree
 from jmcmc.core import noise
 from jmcmc.core.estimate import Estimate
 from jmcmc.variates.designs import Design
-from jmcmc.variates.integrands import Integrand, Weighted
+from jmcmc.variates.integrands import Integrand, OnBox, Weighted
 
 MAX_TAIL_INDEX = 0.6
 """Above ½ the variance is infinite. The margin allows for the error of the index's estimate."""
@@ -38,7 +38,7 @@ class WeightedEstimate(Estimate):
 class Checks(NamedTuple):
     is_finite: Bool[Array, ""]
     is_spread: Bool[Array, ""]
-    """Whether no single term dominates."""
+    """Whether some terms are not zero, and no single one dominates."""
     has_light_tail: Bool[Array, ""]
 
 
@@ -53,9 +53,9 @@ class _Sum(NamedTuple):
 
     @classmethod
     def of(cls, terms: Array, design: Design) -> "_Sum":
-        terms = terms.reshape(design.num_replicates, design.width, *terms.shape[1:])
-        total, sizes = terms.sum(1), abs(lax.stop_gradient(terms))
-        return cls(total, jnp.zeros_like(total), sizes.sum(1), sizes.max(1))
+        terms = terms.reshape(design.width, design.num_replicates, *terms.shape[1:])
+        total, sizes = terms.sum(0), abs(lax.stop_gradient(terms))
+        return cls(total, jnp.zeros_like(total), sizes.sum(0), sizes.max(0))
 
     def plus(self, other: "_Sum") -> "_Sum":
         addend = other.total + self.lost
@@ -79,7 +79,8 @@ class _State(NamedTuple):
 
 
 def _block(integrand: Integrand, design: Design, prepared: Array, index: Array) -> _State:
-    values, log_weights = jax.vmap(integrand.term)(integrand.inputs(design, prepared, index))
+    terms = jax.vmap(jax.vmap(integrand.term, -1), -2)(integrand.inputs(design, prepared, index))
+    values, log_weights = jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2), terms)
     if log_weights is None:
         return _State(jax.tree.map(lambda terms: _Sum.of(terms, design), values))
     log_sizes = log_weights
@@ -161,7 +162,10 @@ def average(key: Array, integrand: Integrand, design: Design) -> tuple[Estimate,
     share = max(_MAX_SHARE, 50 / count)
     is_finite = jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(results)]).all()
     is_dominated = [jnp.any(terms.largest.max(0) > share * terms.size.sum(0)) for terms in sums]
-    checks = Checks(is_finite, ~jnp.stack(is_dominated).any(), jnp.bool(True))
+    is_seen = jnp.stack([terms.largest.any() for terms in sums]).any()
+    if isinstance(integrand, OnBox):
+        is_seen |= jnp.any(integrand.lower == integrand.upper)
+    checks = Checks(is_finite, is_seen & ~jnp.stack(is_dominated).any(), jnp.bool(True))
     if state.weights is None:
         return Estimate(value, stderr, checks.is_finite & checks.is_spread), checks
 

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jaxtyping import Float, PyTree
 
 from jmcmc.core import noise
@@ -19,6 +20,7 @@ Shape = tuple[int, ...]
 
 _MAX_DRAWS = 2**31 - 2**20  # Indices are 32-bit, and blocks may overrun the end.
 _MAX_BLOCK_ELEMENTS = 2**20
+_BLOCK = 8192
 
 
 class Proposal(Protocol):
@@ -42,8 +44,32 @@ def as_shape(shape: Any) -> Shape:
     return sizes
 
 
-def words(key: Array, count: int) -> tuple[Array, Array]:
-    return noise.threefry(noise.seed_of(key), 0, jnp.arange(count, dtype=np.uint32))
+def tabulate(function: Callable[[Array], PyTree], count: int, block: int = _BLOCK) -> PyTree:
+    """``function(arange(count))``, a block at a time, so that its temporaries stay in the cache."""
+    index = jnp.arange(min(count, block), dtype=np.uint32)
+    if count <= block:
+        return function(index)
+
+    def fill(number: Array, results: PyTree) -> PyTree:
+        start = jnp.minimum(number * block, count - block)  # The last block overlaps.
+        write = partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
+        return jax.tree.map(write, results, function(index + start.astype(np.uint32)))
+
+    shapes = jax.eval_shape(function, index)
+    empty = jax.tree.map(lambda leaf: jnp.zeros((count, *leaf.shape[1:]), leaf.dtype), shapes)
+    return lax.fori_loop(0, -(-count // block), fill, empty)
+
+
+def words(key: Array, index: Array) -> tuple[Array, Array]:
+    """The random bits of the draws at ``index``."""
+    # Fused with a table look-up, the generator would not be vectorised.
+    return lax.optimization_barrier(noise.threefry(noise.seed_of(key), 0, index))
+
+
+def levels(key: Array, index: Array, dtype: Any) -> Float[Array, "..."]:
+    """Uniforms strictly between 0 and 1, for the draws at ``index``."""
+    uniform = noise.uniform(noise.threefry(noise.seed_of(key), 0, index), dtype)
+    return lax.optimization_barrier(below_one(uniform))
 
 
 def below_one(uniform: Float[Array, "..."]) -> Float[Array, "..."]:

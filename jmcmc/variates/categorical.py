@@ -1,6 +1,7 @@
 """Draws of an index from weights: alias tables for many draws, and search for few."""
 
 import math
+from functools import partial
 from typing import Any
 
 import jax
@@ -83,27 +84,37 @@ def _check(name: str, values: np.ndarray, nothing: float) -> None:
 @jax.jit(static_argnames="shape")
 def draw_indices(key: Array, weights: Float[Array, " n"], shape: Shape) -> Int[Array, "..."]:
     weights, count = lax.stop_gradient(weights), math.prod(shape)
-    words = batches.words(key, count)
     # Building a table costs about as much as one search for each weight.
-    is_few = count < max(len(weights), 2048)
-    indices = _search(weights, words) if is_few else alias.draw(alias.build(weights), words)
-    return jnp.where(jnp.all(weights >= 0), indices, -1).reshape(shape)
+    if count < max(len(weights), 2048):
+        look_up = partial(_search, _running_sums(weights))
+    else:
+        look_up = partial(alias.draw, alias.build(weights))
+    is_valid = jnp.all(weights >= 0)
+
+    def draw(index: Array) -> Array:
+        return jnp.where(is_valid, look_up(batches.words(key, index)), -1)
+
+    return batches.tabulate(draw, count).reshape(shape)
 
 
-def _search(weights: Float[Array, " n"], words: alias.Words) -> Int[Array, " count"]:
-    """Inversion in 64-bit fixed point, where no weight is lost beside a large running sum."""
+def _running_sums(weights: Float[Array, " n"]) -> alias.Words:
+    """In 64-bit fixed point, where no weight is lost beside a large sum."""
     scaled = weights * (2.0**31 / weights.sum())
     whole = jnp.floor(scaled)
     terms = whole.astype(np.uint32), ((scaled - whole) * 2.0**32).astype(np.uint32)
-    highs, lows = alias._running_sum(terms)
+    return alias._running_sum(terms)
+
+
+def _search(running_sums: alias.Words, words: alias.Words) -> Int[Array, " count"]:
+    highs, lows = running_sums
     high, low = _times_fraction((highs[-1], lows[-1]), words)
 
     def halve(found: Array, stride: Array) -> tuple[Array, None]:
-        probe = jnp.minimum(found + stride, len(weights)) - 1
+        probe = jnp.minimum(found + stride, len(highs)) - 1
         is_passed = (highs[probe] < high) | ((highs[probe] == high) & (lows[probe] <= low))
         return found + stride * is_passed, None
 
-    strides = 2 ** np.arange(len(weights).bit_length(), dtype=np.int32)[::-1]
+    strides = 2 ** np.arange(len(highs).bit_length(), dtype=np.int32)[::-1]
     return lax.scan(halve, jnp.zeros(high.shape, np.int32), strides)[0]
 
 

@@ -83,9 +83,12 @@ def _compose(
 ) -> PyTree:
     count = math.prod(shape)
     indices = categorical.draw_indices(key, weights, (count,))
-    keys = noise.keys(noise.seed_of(key), 1, jnp.arange(count, dtype=np.uint32))
-    draws = jax.vmap(_draw_one, (None, 0))(components, (keys, jnp.maximum(indices, 0)))
-    return spoil(batches.reshape(draws, shape), jnp.all(weights >= 0))
+
+    def draw(index: Array) -> PyTree:
+        choices = noise.keys(noise.seed_of(key), 1, index), jnp.maximum(indices[index], 0)
+        return jax.vmap(_draw_one, (None, 0))(components, choices)
+
+    return spoil(batches.reshape(batches.tabulate(draw, count), shape), jnp.all(weights >= 0))
 
 
 @jax.jit

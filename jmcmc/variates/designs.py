@@ -50,19 +50,20 @@ class Design(NamedTuple):
         return self.num_replicates * self.width
 
     def keys(self, seed: noise.Seed, block: AnyArray) -> Array:
-        return noise.keys(seed, block, jnp.arange(self.block_size, dtype=np.uint32))
+        index = jnp.arange(self.block_size, dtype=np.uint32)
+        return noise.keys(seed, block, index.reshape(self.width, -1))
 
     def prepare(self, seed: noise.Seed, dimension: int) -> UInt32[Array, "..."]:
         """What ``points`` needs of the seed, worked out once for all blocks."""
         if self.method != "sobol":
             return seed
         index = jnp.arange(2 * dimension * self.num_replicates, dtype=np.uint32)
-        return jnp.stack(noise.threefry(seed, 0, index)).reshape(4, dimension, -1, 1)
+        return jnp.stack(noise.threefry(seed, 0, index)).reshape(4, dimension, 1, -1)
 
     def points(
         self, prepared: Array, block: AnyArray, dimension: int, dtype: Any
-    ) -> Float[Array, "dimension block_size"]:
-        """One block of every replicate, replicate after replicate."""
+    ) -> Float[Array, "dimension width num_replicates"]:
+        """One block of every replicate."""
         if self.method == "sobol":
             words = _scramble(self._sobol(block, dimension), prepared)
             points = (words.astype(dtype) + 0.5) * 2.0**-32
@@ -70,12 +71,12 @@ class Design(NamedTuple):
             width = self.width // 2 if self.method == "antithetic" else self.width
             index = jnp.arange(dimension * self.num_replicates * width, dtype=np.uint32)
             points = noise.uniform(noise.threefry(prepared, block, index), dtype)
-            points = points.reshape(dimension, -1, width)
+            points = points.reshape(dimension, width, -1)
         if self.method == "antithetic":
-            points = jnp.concatenate([points, 1 - points], axis=-1)
+            points = jnp.concatenate([points, 1 - points], axis=1)
         if self.method == "stratified":
             points = self._stratify(points, block)
-        return batches.below_one(points).reshape(dimension, -1)
+        return batches.below_one(points)
 
     def _stratify(self, points: Array, block: AnyArray) -> Array:
         """One point in each cell of a grid, whose axes share out the bits of the point's index."""
@@ -83,9 +84,9 @@ class Design(NamedTuple):
         bits = (num_bits + np.arange(dimension)[::-1]) // dimension
         shifts, sizes = (np.uint32(part)[:, None, None] for part in (bits.cumsum() - bits, 2**bits))
         index = jnp.uint32(block) * self.width + jnp.arange(self.width, dtype=np.uint32)
-        return (((index >> shifts) & (sizes - 1)) + points) / sizes.astype(points.dtype)
+        return (((index[:, None] >> shifts) & (sizes - 1)) + points) / sizes.astype(points.dtype)
 
-    def _sobol(self, block: AnyArray, dimension: int) -> UInt32[Array, "dimension 1 width"]:
+    def _sobol(self, block: AnyArray, dimension: int) -> UInt32[Array, "dimension width 1"]:
         """A Sobol point is the exclusive or of one direction number for each bit of its index."""
         directions = _directions(dimension, self.length.bit_length() - 1)
         num_low_bits = self.width.bit_length() - 1
@@ -95,7 +96,7 @@ class Design(NamedTuple):
         high = directions[num_low_bits:]
         is_set = (jnp.uint32(block) >> np.arange(len(high), dtype=np.uint32)) & 1
         start = lax.reduce(high * is_set[:, None], np.uint32(0), lax.bitwise_xor, (0,))
-        return (within ^ start[:, None])[:, None]
+        return (within ^ start[:, None])[..., None]
 
 
 @functools.lru_cache(maxsize=16)

@@ -1,7 +1,6 @@
 """What ``integrate`` averages: a function on a box, of a sampler's draws, or of weighted draws."""
 
 import abc
-import math
 
 import equinox as eqx
 import jax
@@ -26,6 +25,7 @@ class Integrand(eqx.Module):
         return seed
 
     def inputs(self, design: Design, prepared: Array, block: AnyArray) -> Array:
+        """One block of inputs. Points and their replicates come last, where CPUs vectorise."""
         return design.keys(prepared, block)
 
     @abc.abstractmethod
@@ -41,7 +41,7 @@ class OnBox(Integrand):
         return design.prepare(seed, self.lower.size)
 
     def inputs(self, design: Design, prepared: Array, block: AnyArray) -> Array:
-        return design.points(prepared, block, math.prod(self.lower.shape), self.lower.dtype).T
+        return design.points(prepared, block, self.lower.size, self.lower.dtype)
 
     def term(self, source: Array) -> tuple[PyTree, None]:
         sides = self.upper - self.lower
@@ -50,7 +50,8 @@ class OnBox(Integrand):
         least = floats.neighbour(jnp.minimum(self.lower, self.upper), 1)
         most = floats.neighbour(jnp.maximum(self.lower, self.upper), -1)
         point += lax.stop_gradient(jnp.clip(point, least, most) - point)
-        return jax.tree.map(lambda value: value * jnp.prod(sides), self.f(point)), None
+        values = self.f(lax.optimization_barrier(point))  # Fused into f's sums, points are slower.
+        return jax.tree.map(lambda value: value * jnp.prod(sides), values), None
 
 
 class Sampled(Integrand):

@@ -146,8 +146,9 @@ def _problems(estimate: Any, checks: Checks) -> list[str]:
     problems = []
     if not checks.is_spread:
         problems.append(
-            "A few points carry much of the integral, so it may diverge, and its standard error "
-            "is unreliable. Raise num_samples, or use a proposal that puts more points there."
+            "f is zero at every point, or a few points carry much of the integral, so it may "
+            "diverge or hide in a small region. Raise num_samples, or use a proposal that puts "
+            "more points where f is large."
         )
     if not checks.has_light_tail:
         problems.append(
@@ -170,7 +171,7 @@ def _moves_continuously(moving: Integrand, fixed: Integrand) -> Bool[Array, ""]:
     integrand = eqx.combine(moving, fixed)
     block_size = _block_size(integrand)
     design = Design("plain", derivatives.NUM_PROBES, 1, 1)
-    probes = integrand.inputs(design, jnp.zeros(2, np.uint32), 0)
+    probes = integrand.inputs(design, jnp.zeros(2, np.uint32), 0)[..., 0, :].T
     if isinstance(integrand, Weighted):
         shift = jax.lax.map(
             lambda probe: integrand.term(probe)[1], probes, batch_size=block_size

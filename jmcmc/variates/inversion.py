@@ -12,7 +12,6 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Bool, Float, PyTree
 
-from jmcmc.core import noise
 from jmcmc.core.arrays import is_floating, is_traced, namespace, replace, spoil, to_host
 from jmcmc.core.inputs import as_float_array, as_key
 from jmcmc.core.staging import Staged
@@ -101,10 +100,6 @@ def _as_bounds(bounds: Any, dtype: np.dtype) -> Float[Array, "2"]:
     return namespace(lower, upper).stack([lower, upper]).astype(dtype)
 
 
-def _levels(key: Array, shape: Shape, dtype: Any) -> Float[Array, " n"]:
-    return batches.below_one(noise.uniform(batches.words(key, math.prod(shape)), dtype))
-
-
 def _constant(tree: PyTree) -> PyTree:
     return lax.stop_gradient(tree) if is_traced(tree) else tree
 
@@ -131,11 +126,11 @@ def _from_cdf(
 
 @jax.jit(static_argnames="shape")
 def _invert(key: Array, found: Survey, shape: Shape) -> Array:
-    levels = _levels(key, shape, found.bracket.dtype)
-    if len(levels) < quantile_table.MIN_DRAWS:
-        draws = found.quantiles(levels)
+    levels, count = partial(batches.levels, key, dtype=found.bracket.dtype), math.prod(shape)
+    if count < quantile_table.MIN_DRAWS:
+        draws = found.quantiles(levels(jnp.arange(count, dtype=np.uint32)))
     else:
-        draws = jnp.clip(quantile_table.quantiles(found.quantiles, levels), *found.bracket)
+        draws = jnp.clip(quantile_table.quantiles(found.quantiles, levels, count), *found.bracket)
     return spoil(draws.reshape(shape), found.problem == Problem.NONE)
 
 
@@ -185,7 +180,8 @@ def _inside(span: Array, levels: Array) -> Array:
 def _transform(
     key: Array, quantile: Staged, span: Array, bounds: Array, shape: Shape
 ) -> tuple[Array, Array, Array]:
-    draws = jax.vmap(quantile)(_inside(span, _levels(key, shape, span.dtype))).reshape(shape)
+    levels = batches.levels(key, jnp.arange(math.prod(shape), dtype=np.uint32), span.dtype)
+    draws = jax.vmap(quantile)(_inside(span, levels)).reshape(shape)
     if is_floating(draws):  # Rounding may step over a bound.
         lower, upper = bounds.astype(draws.dtype)
         draws = jnp.where(draws < lower, lower, jnp.where(draws > upper, upper, draws))

@@ -8,12 +8,14 @@ the other cells, which hold the edges of atoms, gaps and the far tails, are sear
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
 from jmcmc.core.arrays import any_in_batch, matmul
+from jmcmc.variates import batches
 
 Search = Callable[[Float[Array, " n"]], Float[Array, " n"]]
 
@@ -24,6 +26,7 @@ _NUM_OCTAVES = 14
 _CELL_BITS = 4
 _CELLS_PER_TAIL = _NUM_OCTAVES << _CELL_BITS
 _SEARCH_BLOCK = 512
+_GROUP = 16
 
 
 class _Accuracy(NamedTuple):
@@ -34,24 +37,51 @@ class _Accuracy(NamedTuple):
 _ACCURACY = {4: _Accuracy(3, 2e-6), 8: _Accuracy(5, 1e-10)}
 
 
-def quantiles(search: Search, levels: Float[Array, " n"]) -> Float[Array, " n"]:
-    """``search(levels)`` to within the table's accuracy, for levels strictly between 0 and 1."""
-    coefficients = _fit(search, levels.dtype)
-    cell, offset = _locate(levels)
-    values = coefficients[-1][cell]
-    for row in coefficients[-2::-1]:
-        values = values * offset + row[cell]
-    num_missing = jnp.cumsum(jnp.isnan(values), dtype=np.int32)
+def quantiles(
+    search: Search, levels: Callable[[Array], Array], count: int
+) -> Float[Array, " count"]:
+    """``search(levels(arange(count)))`` to within the table's accuracy, for levels in (0, 1)."""
+    coefficients = _fit(search, jax.eval_shape(levels, np.uint32(0)).dtype)
+
+    def interpolate(index: Array) -> Array:
+        cell, offset = _locate(levels(index))
+        row = coefficients.at[cell].get(mode="promise_in_bounds")
+        values = row[:, -1]
+        for power in reversed(range(row.shape[1] - 1)):
+            values = values * offset + row[:, power]
+        return values
+
+    return _fill_missing(batches.tabulate(interpolate, count), lambda index: search(levels(index)))
+
+
+def _fill_missing(values: Array, exact: Callable[[Array], Array]) -> Array:
+    """Replace each NaN by ``exact(index)``, gathering the NaNs so that no search is wasted."""
+    counts = lax.reduce_window(
+        jnp.isnan(values).astype(np.int32),
+        np.int32(0),
+        lax.add,
+        [_GROUP],
+        [_GROUP],
+        [(0, -len(values) % _GROUP)],
+    )
+    ends = jnp.cumsum(counts, dtype=np.int32)
 
     def fill(state: tuple[Array, Array]) -> tuple[Array, Array]:
         num_filled, values = state
         wanted = num_filled + jnp.arange(_SEARCH_BLOCK, dtype=np.int32)
-        index = jnp.searchsorted(num_missing, wanted, side="right")
-        found = search(levels.at[index].get(mode="clip"))
-        return num_filled + _SEARCH_BLOCK, values.at[index].set(found, mode="drop")
+        group = jnp.searchsorted(ends, wanted, side="right")
+        members = values.at[group[:, None] * _GROUP + np.arange(_GROUP)].get(
+            mode="fill", fill_value=0
+        )
+        rank = wanted - jnp.maximum(ends[group] - counts[group], num_filled)
+        place = jnp.sum(
+            jnp.cumsum(jnp.isnan(members), axis=1, dtype=np.int32) <= rank[:, None], axis=1
+        )
+        index = (group * _GROUP + place).astype(np.uint32)
+        return num_filled + _SEARCH_BLOCK, values.at[index].set(exact(index), mode="drop")
 
     def is_unfinished(state: tuple[Array, Array]) -> Array:
-        return any_in_batch(state[0] < num_missing[-1])
+        return any_in_batch(state[0] < ends[-1])
 
     return lax.while_loop(is_unfinished, fill, (jnp.int32(0), values))[1]
 
@@ -68,7 +98,7 @@ def _locate(levels: Array) -> tuple[Array, Array]:
     return cell.astype(np.uint32), offset
 
 
-def _fit(search: Search, dtype: Any) -> Float[Array, "degree+1 cells+1"]:
+def _fit(search: Search, dtype: Any) -> Float[Array, "cells+1 degree+1"]:
     """Polynomial coefficients by cell: NaN where they fail, and in a last cell for the tails."""
     degree, level_error = _ACCURACY[dtype.itemsize]
     octave, part = np.divmod(np.arange(_CELLS_PER_TAIL), 2**_CELL_BITS)
@@ -88,4 +118,4 @@ def _fit(search: Search, dtype: Any) -> Float[Array, "degree+1 cells+1"]:
     is_lattice = jnp.all(exact == jnp.round(exact), axis=0) & (rounding < 2)
     is_accurate = (rise[-1] == 0) | ((error <= share * abs(rise[-1]) + rounding) & ~is_lattice)
     coefficients = jnp.where(is_accurate, coefficients.at[0].add(exact[0]), np.nan)
-    return jnp.pad(coefficients, ((0, 0), (0, 1)), constant_values=np.nan)
+    return jnp.pad(coefficients.T, ((0, 1), (0, 0)), constant_values=np.nan)

@@ -100,7 +100,11 @@ class Survey(NamedTuple):
     def quantiles(self, levels: Float[Array, " n"]) -> Float[Array, " n"]:
         bottom, top = self.heights
         levels = jnp.clip(bottom + levels * (top - bottom), floats.neighbour(bottom, 1), top)
-        return floats.first_reaching(self.cdf, levels, *self.bracket)
+        points = floats.first_reaching(self.cdf, levels, *self.bracket)
+        # A function of floor(x + 1) steps early, at the first x for which that sum rounds up.
+        whole = jnp.ceil(jnp.maximum(points, 0))
+        is_early = (points + 1 == whole + 1) & (floats.neighbour(points, -1) + 1 < whole + 1)
+        return jnp.where(is_early, whole, points)
 
 
 def _truncate(function: Staged, form: Form, bounds: Array) -> Truncated:

@@ -69,7 +69,7 @@ def test_scrambled_points_are_a_net():
         prepared = design.prepare(seed, 2)
         return jax.vmap(lambda block: design.points(prepared, block, 2, np.float32))(np.arange(4))
 
-    x, y = np.asarray(points(np.uint32([1, 2])))[..., :64].transpose(1, 0, 2)
+    x, y = np.asarray(points(np.uint32([1, 2])))[..., 0].transpose(1, 0, 2)
     for columns in 2 ** np.arange(9):
         cells = np.floor(x * columns) * 256 + np.floor(y * (256 // columns))
         assert len(np.unique(cells)) == 256
@@ -126,10 +126,10 @@ def test_untrustworthy_estimates_warn():
     narrow = Independent(jax.random.exponential, lambda x: -x)
     with pytest.warns(SamplingWarning, match="tail index"):
         assert not integrate(KEY, jnp.sin, proposal=narrow, logdensity=lambda x: -x / 10).ok
-    with pytest.warns(SamplingWarning, match="diverge"):
-        assert not integrate(KEY, lambda x: x**-2, 0, 1).ok
-    with pytest.warns(SamplingWarning, match="not finite"):
-        assert not integrate(KEY, jnp.log, -1, 1).ok
+    for lower, upper, message in [(0, 1, "diverge"), (1e30, 2e30, "zero"), (-1, 1, "not finite")]:
+        with pytest.warns(SamplingWarning, match=message):
+            assert not integrate(KEY, lambda x: x**-2.5, lower, upper).ok
+    assert integrate(KEY, lambda x: x**-2.5, 1, 1).ok
 
 
 def test_memory_does_not_grow_with_the_samples():

@@ -39,6 +39,12 @@ def test_an_atom_beside_a_continuous_part(dtype):
     assert_follows(draws[draws > 0], stats.uniform(0, 0.5).cdf)
 
 
+def test_whole_numbers_stay_whole():
+    draws = inverse_transform(KEY, FEW, cdf=lambda x: jnp.clip(jnp.floor(x + 1) / 5, 0, 1))
+    np.testing.assert_array_equal(np.unique(draws), range(5))
+    assert_frequencies(draws, np.ones(5))
+
+
 def test_bounds_are_closed():
     draws = inverse_transform(KEY, FEW, cdf=thesis_cdf, bounds=(0, 0.25))
     assert_mean(draws == 0, 2 / 3)

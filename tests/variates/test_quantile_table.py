@@ -22,7 +22,7 @@ def invert(shares, levels):
         ends = np.array([-1e30, 1e30], levels.dtype)
         return floats.first_reaching(lambda x: blend(shares, x), levels, *ends)
 
-    draws = quantile_table.quantiles(search, levels)
+    draws = quantile_table.quantiles(search, lambda index: levels[index], len(levels))
     margin = 4 * np.finfo(levels.dtype).eps * abs(draws) + 1e-30
     return draws, blend(shares, draws - margin), blend(shares, draws + margin)
 
