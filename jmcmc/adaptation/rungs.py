@@ -1,0 +1,157 @@
+"""Warm-up for parallel tempering: the ladder, and a copy of the kernel for each of its rungs.
+
+With swaps, a rung sees all modes at once, and a kernel fitted to their joint spread would suit none
+of them. So each window begins with swaps, which deal the modes out, and goes on without, and the
+kernels are fitted to that part. The closing window is all swaps. No chain is ever restarted.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import PyTree
+
+from jmcmc.adaptation import ladder
+from jmcmc.adaptation.base import Adaptation, Schedule, Update, Window
+from jmcmc.core.arrays import AnyArray, cast_like, is_traced, namespace, replace
+
+_LEAST_SWAPS = 128
+_LEAST_SWAP_OBSERVATIONS = 512
+
+
+class Observation(NamedTuple):
+    rungs: PyTree
+    rejection: AnyArray
+    is_swapping: AnyArray
+
+
+class TemperingAdaptation(Adaptation):
+    """For ``ParallelTempering``. ``inner`` tunes its kernel at one temperature."""
+
+    inner: Adaptation
+    first_gaps: ladder.Gaps
+    keeps_ends: bool = eqx.field(static=True)
+
+    @property
+    def _num_rungs(self) -> int:
+        return len(self.first_gaps) + 1
+
+    @property
+    def _num_swaps(self) -> int:
+        """In a window: about as many as it takes for every replica to cross the ladder."""
+        return max(_LEAST_SWAPS, 16 * self._num_rungs)
+
+    def schedule(self, num_chains: int) -> Schedule:
+        inner = self.inner.schedule(num_chains)
+        first = self._num_swaps + max(inner.first, self._num_swaps // 4)
+        last = max(3 * first, self._num_swaps + inner.shortest_last)
+        rows = max(2 * inner.rows, 32, _LEAST_SWAP_OBSERVATIONS // num_chains)
+        return Schedule(first, last, max(inner.longest, 2 * last), self._num_swaps, rows)
+
+    def prepare(self, kernel: Any) -> Any:
+        inner = kernel.kernel if kernel.swaps_left is None else rung_of(kernel.kernel, 0)
+        stacked = _stack([self.inner.prepare(inner)] * self._num_rungs)
+        swaps_left = np.array(self._num_swaps, np.int32)
+        return replace(kernel, kernel=stacked, log_gaps=self.first_gaps, swaps_left=swaps_left)
+
+    def start(
+        self, kernel: Any, states: PyTree, init: Callable[[PyTree], PyTree]
+    ) -> tuple[Any, PyTree]:
+        if type(self.inner).start is Adaptation.start:
+            return kernel, states
+
+        def start(inner: Any, number: AnyArray) -> tuple[Any, PyTree]:
+            started, rung = self.inner.start(
+                inner, _at(states.rungs, number, 1), lambda at: _at(init(at).rungs, number, 1)
+            )
+            return cast_like(started, inner), rung
+
+        stacked, rungs = _map_in_turn(start, kernel.kernel, self._num_rungs, states)
+        rungs = cast_like(jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), rungs), states.rungs)
+        started = init(_at(rungs.position, 0, 1))._replace(replicas=rungs.position, rungs=rungs)
+        return replace(kernel, kernel=stacked), started
+
+    def nudge(self, kernel: Any, infos: PyTree, gain: AnyArray) -> Any:
+        def nudge(inner: Any, infos: PyTree) -> Any:
+            return _tunable(self.inner.nudge(inner, infos, gain * is_full_step))
+
+        is_full_step = infos.is_full_step.all()
+        by_rung = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), infos.rungs)
+        nudged = over_rungs(nudge, kernel.kernel, by_rung, is_stacked=True)
+        swaps_left = kernel.swaps_left - (gain > 0).astype(np.int32)
+        return replace(kernel, kernel=eqx.combine(nudged, kernel.kernel), swaps_left=swaps_left)
+
+    def observe(self, state: PyTree, info: PyTree) -> Observation:
+        rungs = jax.vmap(self.inner.observe)(state.rungs, info.rungs)
+        return Observation(rungs, 1 - info.swap_probability, info.is_swapping)
+
+    def update(self, kernel: Any, window: Window) -> Update:
+        xp = namespace(window)
+        is_paused = window.is_used & ~window.observations.is_swapping
+        # A short warm-up may have no room for a pause.
+        paused = window._replace(is_used=xp.where(is_paused.any(), is_paused, window.is_used))
+
+        def update(inner: Any, number: AnyArray) -> tuple[Any, tuple[AnyArray, AnyArray]]:
+            observations = _at(window.observations.rungs, number, 2)
+            result = self.inner.update(inner, paused._replace(observations=observations))
+            verdicts = (xp.asarray(result.is_settled), xp.asarray(result.is_lost))
+            return cast_like(result.kernel, inner), verdicts
+
+        stacked, (is_settled, is_lost) = _map_in_turn(update, kernel.kernel, self._num_rungs, window)
+        rejection = window.mean(window.observations.rejection)
+        log_gaps = ladder.respaced(kernel.log_gaps, rejection, self.keeps_ends)
+        before, after = map(ladder.log_inverse_temperatures, (kernel.log_gaps, log_gaps))
+        stacked = rung_of(stacked, abs(after[:, None] - before).argmin(1))
+        lengths = ladder.distances(rejection)
+        is_even = lengths.max() < 1.3 * lengths.mean() + 0.1
+        retuned = replace(kernel, kernel=stacked, log_gaps=log_gaps, swaps_left=self._num_swaps)
+        return Update(retuned, is_settled=is_even & ~is_lost[0], is_lost=rejection.max() > 0.9)
+
+    def transitions_per_draw(self, kernel: Any, window: Window) -> AnyArray:
+        return ladder.transitions_per_draw(window.mean(window.observations.rejection))
+
+
+def _tunable(kernel: Any) -> Any:
+    return eqx.filter(kernel, eqx.is_inexact_array)
+
+
+def _at(tree: PyTree, number: AnyArray, axis: int) -> PyTree:
+    return jax.tree.map(lambda leaf: namespace(leaf, number).take(leaf, number, axis), tree)
+
+
+def rung_of(stacked: Any, number: AnyArray) -> Any:
+    """One rung's kernel. Only floating leaves are stacked: the rest are shared."""
+    return eqx.combine(_at(_tunable(stacked), number, 0), stacked)
+
+
+def _stack(trees: list[PyTree], only: Callable[[PyTree], PyTree] = _tunable) -> PyTree:
+    stacked = jax.tree.map(lambda *leaves: namespace(leaves).stack(leaves), *map(only, trees))
+    return eqx.combine(stacked, trees[0])
+
+
+def over_rungs(function: Callable[..., Any], kernel: Any, *trees: PyTree, is_stacked: bool) -> Any:
+    """``function(kernel, *trees)``, vectorised over the rungs."""
+    if not is_stacked:
+        return jax.vmap(lambda *rest: function(kernel, *rest))(*trees)
+    return jax.vmap(lambda own, *rest: function(eqx.combine(own, kernel), *rest))(
+        _tunable(kernel), *trees
+    )
+
+
+def _map_in_turn(
+    function: Callable[[Any, AnyArray], tuple[Any, PyTree]], stacked: Any, count: int, data: PyTree
+) -> tuple[Any, PyTree]:
+    """Stack each rung's ``function(kernel, number)``: a new kernel, and anything else."""
+
+    def call(number: AnyArray) -> tuple[Any, PyTree]:
+        kernel, result = function(rung_of(stacked, number), number)
+        return _tunable(kernel), result
+
+    if is_traced(stacked, data):
+        kernels, results = jax.lax.map(call, jnp.arange(count))
+    else:
+        kernels, results = _stack([call(number) for number in range(count)], lambda tree: tree)
+    return eqx.combine(kernels, stacked), results
