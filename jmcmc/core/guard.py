@@ -26,14 +26,18 @@ class NotDifferentiableError(TypeError):
 
 
 @jax.custom_jvp
+def tangent_only(value: AnyArray) -> AnyArray:
+    """Zeros with the derivative of ``value``, which compiled code then need not compute."""
+    # Plain zeros would lack the batch axes of their tangent, which breaks grad(jit(vmap(...))).
+    return jnp.where(False, value, 0)
+
+
+tangent_only.defjvp(lambda primals, tangents: (tangent_only(*primals), *tangents))
+
+
+@jax.jit
 def _token(leaves: list[AnyArray]) -> AnyArray:
-    return jnp.zeros((), np.float32)
-
-
-@_token.defjvp
-def _token_jvp(primals: Any, tangents: Any) -> tuple[AnyArray, AnyArray]:
-    total = sum(jnp.sum(tangent).astype(np.float32) for tangent in tangents[0])
-    return _token(*primals), total
+    return tangent_only(sum(jnp.sum(leaf).astype(np.float32) for leaf in leaves))
 
 
 def sensitivity(*trees: PyTree) -> AnyArray:

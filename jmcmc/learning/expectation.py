@@ -1,5 +1,6 @@
 """Expectations under a target, with derivatives that are right."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -157,4 +158,4 @@ def differentiate(function: Callable[..., Expectation]) -> Callable[..., Expecta
 
 
 def _size(tree: PyTree) -> int:
-    return sum(map(jnp.size, jax.tree.leaves(tree)))
+    return sum(math.prod(getattr(leaf, "shape", ())) for leaf in jax.tree.leaves(tree))

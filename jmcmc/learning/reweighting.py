@@ -15,6 +15,7 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Int, PyTree
 
+from jmcmc.core.guard import tangent_only
 from jmcmc.core.target import Scalar
 from jmcmc.learning.integrand import take
 
@@ -29,15 +30,6 @@ def batch_edges(num_chains: int, num_draws: int) -> Int[np.ndarray, " batches+1"
     parts = min(math.ceil(_NUM_BATCHES / num_chains), num_draws // _SHORTEST_PART)
     parts = max(parts, 2 if num_chains == 1 else 1)
     return np.arange(num_chains * parts + 1) * num_draws // parts
-
-
-@jax.custom_jvp
-def _change(value: Array) -> Array:
-    """``value − stop_gradient(value)``, without computing ``value`` unless a derivative needs it."""
-    return jnp.zeros_like(value)
-
-
-_change.defjvp(lambda primals, tangents: (_change(*primals), *tangents))
 
 
 def reweighted_mean(
@@ -60,7 +52,7 @@ def reweighted_mean(
     def batch_sums(start: Array, stop: Array) -> tuple[Array, PyTree]:
         index = start + jnp.arange(width)
         logdensities, values = jax.vmap(evaluate)(take(draws, jnp.minimum(index, stop - 1)))
-        weights = (index < stop) * jnp.exp(_change(logdensities - first_logdensity))
+        weights = (index < stop) * jnp.exp(tangent_only(logdensities - first_logdensity))
         return weights.sum(), jax.tree.map(
             lambda value, zero: (_along(weights, value) * (value - zero)).sum(0), values, origin
         )

@@ -16,7 +16,7 @@ from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Bool, Float, PyTree
 
 from jmcmc.core.arrays import AnyArray, is_floating, is_traced, matmul
-from jmcmc.core.guard import NotDifferentiableError
+from jmcmc.core.guard import NotDifferentiableError, sensitivity
 from jmcmc.core.target import Target
 from jmcmc.learning.integrand import (
     Continuous,
@@ -128,21 +128,20 @@ def _has_moving_wall(target: Target, draws: PyTree, is_parameter: tuple[bool, ..
 
 
 @jax.custom_jvp
-def _factor(target: Target, draws: PyTree) -> Array:
-    return jnp.ones((), np.float32)
+def _factor(target: Target, draws: PyTree, token: Array) -> Array:
+    return 1 + token
 
 
 def _factor_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     leaves = jax.tree.leaves(tangents[0])
     is_parameter = tuple(not isinstance(leaf, SymbolicZero) for leaf in leaves)
-    has_moved = _has_moving_wall(*lax.stop_gradient(primals), is_parameter)
+    has_moved = _has_moving_wall(*lax.stop_gradient(primals[:2]), is_parameter)
     if not is_traced(has_moved):
         if has_moved:
             raise NotDifferentiableError(_MOVING_WALL)
         return _factor(*primals), jnp.zeros((), np.float32)
-    total = sum(leaf.sum() for leaf in leaves if not isinstance(leaf, SymbolicZero))
     factor = _factor(*primals)  # Also in the tangent, so that higher derivatives are NaN too.
-    return factor, jnp.float32(total) * (factor * jnp.where(has_moved, np.nan, 0))
+    return factor, tangents[2] * (factor * jnp.where(has_moved, np.nan, 0))
 
 
 _factor.defjvp(_factor_jvp, symbolic_zeros=True)
@@ -152,5 +151,5 @@ def wall_factor(target: Target, draws: PyTree) -> AnyArray:
     """The number 1. If a wall moves, its derivative raises, or under tracing is NaN."""
     is_continuous = any(is_floating(leaf) and leaf.size for leaf in jax.tree.leaves(draws))
     if is_continuous and is_traced(target) and has_exact_density(target):
-        return _factor(target, draws)
+        return _factor(target, draws, sensitivity(target, draws))
     return np.ones((), np.float32)

@@ -1,0 +1,53 @@
+"""What ``jmcmc.tune`` maximises. An objective is any function from ``Moves`` to a number."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Float, PyTree
+
+from jmcmc.core.target import Scalar
+
+__all__ = ["Moves", "jump_distance", "speed_measure"]
+
+
+class Moves(NamedTuple):
+    """One transition of every chain, differentiable in the kernel's parameters."""
+
+    before: PyTree
+    """Positions, with a leading axis of chains."""
+    after: PyTree
+    weights: Float[Array, " chains"]
+    """Ones, whose derivatives stand for those of the accept steps."""
+    log_acceptance: Scalar
+    """The log of the mean probability of accepting."""
+    entropy: Scalar
+    """Of the proposal, for each coordinate and up to a constant: the log of a typical step."""
+    dimension: int
+
+    def mean(self, values: Float[Array, " chains"]) -> Scalar:
+        """The mean over chains. A plain mean has the same value, but the wrong derivative."""
+        return jnp.mean(self.weights * values)
+
+
+def speed_measure(moves: Moves) -> Scalar:
+    """The log of acceptance × step², with the step as a geometric mean over all directions.
+
+    This is the speed measure of Titsias and Dellaportas (2019), with a fixed weight on the entropy.
+    A proposal cannot gain by giving up a direction. In many dimensions the best acceptance rate is
+    then the classical one of each kernel; in few, the power of the step must be lower.
+    """
+    power = 2 * moves.dimension / (moves.dimension + 2)
+    return moves.log_acceptance + power * moves.entropy
+
+
+def jump_distance(moves: Moves) -> Scalar:
+    """The log of the expected squared jump. It neglects the target's narrow directions."""
+    squares = ((flattened(moves.after) - flattened(moves.before)) ** 2).sum(1)
+    return jnp.log(moves.mean(squares) + jnp.finfo(squares.dtype).tiny)
+
+
+def flattened(positions: PyTree) -> Float[Array, "chains size"]:
+    leaves = [leaf.reshape(len(leaf), -1) for leaf in jax.tree.leaves(positions)]
+    return jnp.concatenate(leaves, 1, dtype=jnp.result_type(float, *leaves))
