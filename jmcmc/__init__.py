@@ -1,6 +1,6 @@
 """Markov chains that you can sample, solve and differentiate, in JAX."""
 
-from jmcmc import diagnostics
+from jmcmc import diagnostics, markov, variates
 from jmcmc.core import support
 from jmcmc.core.estimate import Estimate
 from jmcmc.core.estimated import Minibatch, NoisyDensity
@@ -35,6 +35,7 @@ from jmcmc.sampling.sample import resume, sample
 from jmcmc.sampling.samples import Samples
 from jmcmc.sampling.smc import smc
 from jmcmc.sampling.smc_result import Particles
+from jmcmc.variates import integrate
 
 __all__ = [
     "HMC",
@@ -72,6 +73,8 @@ __all__ = [
     "diagnostics",
     "differentiate",
     "expectation",
+    "integrate",
+    "markov",
     "objectives",
     "proposals",
     "resume",
@@ -80,4 +83,5 @@ __all__ = [
     "support",
     "tune",
     "tuning_loss",
+    "variates",
 ]

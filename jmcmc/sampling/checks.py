@@ -11,6 +11,7 @@ from jaxtyping import PyTree
 from jmcmc.core.arrays import AnyArray, is_floating, namespace
 from jmcmc.diagnostics.moments import Series, as_series, series_rhat
 from jmcmc.kernels.base import infos_in
+from jmcmc.kernels.requirement import Requirement, requirements_in
 from jmcmc.sampling.engine import Row
 
 MIN_ESS = 300
@@ -44,6 +45,8 @@ class Health(NamedTuple):
     num_stuck_chains: AnyArray
     logdensity_rounding: AnyArray
     is_finite: AnyArray
+    requirements: list[Requirement]
+    """The kernel's own, at the last draw."""
 
 
 @np.errstate(all="ignore")
@@ -71,6 +74,7 @@ def examine(draws: Row, is_position: bool) -> Health:
         num_stuck_chains=is_stuck.sum(),
         logdensity_rounding=abs(draws.logdensity).mean() * jnp.finfo(draws.logdensity.dtype).eps,
         is_finite=is_finite.all(),
+        requirements=jax.tree.map(lambda is_met: is_met[:, -1].all(), requirements_in(draws.infos)),
     )
 
 
@@ -122,7 +126,7 @@ def _failures(health: Health, num_chains: int, num_draws: int) -> dict[str, AnyA
         "rhat": health.rhat.value > max_rhat,
         "ess": ~is_too_short & (health.ess.value < MIN_ESS),
         "spread_ess": (health.ess.value >= MIN_ESS) & (health.spread_ess.value < MIN_SPREAD_ESS),
-    }
+    } | {requirement.message: ~requirement.is_met for requirement in health.requirements}
 
 
 def is_healthy(health: Health, num_chains: int, num_draws: int) -> AnyArray:
@@ -178,4 +182,4 @@ def problems(health: Health, values: PyTree, num_chains: int, num_draws: int) ->
         ),
     }
     failures = _failures(health, num_chains, num_draws)
-    return [messages[check] for check, has_failed in failures.items() if has_failed]
+    return [messages.get(check, check) for check, has_failed in failures.items() if has_failed]

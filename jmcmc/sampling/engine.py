@@ -17,6 +17,7 @@ from jmcmc.core.noise import Seed
 from jmcmc.core.staging import shape_of, stage
 from jmcmc.core.target import Target
 from jmcmc.kernels.base import CHAIN_AXIS, Kernel, PredrawnKernel, State
+from jmcmc.kernels.requirement import Requirement, all_met, requirements_in
 
 # Random numbers are addressed by (counter, chain), so a run can stop and resume anywhere.
 POSITIONS_COUNTER = 0
@@ -40,6 +41,7 @@ class Started(NamedTuple):
     states: State
     logdensity: Float[AnyArray, " chains"]
     is_valid: Bool[AnyArray, " chains"]
+    requirements: list[Requirement]
 
 
 class Row(NamedTuple):
@@ -59,14 +61,17 @@ class _Bound(eqx.Module):
         def init_one(chain: AnyArray, position: PyTree) -> Started:
             key = noise.keys(seed, INIT_COUNTER, chain)
             state = self.code.join(kernel).init(key, self.target, position)
-            return self._started(state, position)
+            return self._started(state, position, requirements_in(state))
 
         return _for_each_chain(init_one, positions)
 
     def refresh(self, kernel: PyTree, states: State) -> Started:
         def refresh_one(chain: AnyArray, state: State) -> Started:
-            refreshed = self.code.join(kernel).refresh(self.target, state, state.position)
-            return self._started(refreshed, state.position)
+            whole, position = self.code.join(kernel), state.position
+            # Only init tests requirements, and new data may break them.
+            tested = requirements_in(state) and whole.init(jax.random.key(0), self.target, position)
+            refreshed = whole.refresh(self.target, state, position)
+            return self._started(refreshed, position, requirements_in(tested))
 
         return _for_each_chain(refresh_one, states)
 
@@ -97,17 +102,17 @@ class _Bound(eqx.Module):
         is_cached = getattr(getattr(state, "logdensity", None), "shape", None) == ()
         return state.logdensity if is_cached else self.target(state.position)
 
-    def _started(self, state: State, position: PyTree) -> Started:
+    def _started(self, state: State, position: PyTree, requirements: list[Requirement]) -> Started:
         if not hasattr(state, "position"):
             raise TypeError(
                 "A kernel's state must have a position attribute, as a NamedTuple can, but init "
                 f"returned a {type(state).__name__}."
             )
         logdensity = self._logdensity(state)
-        is_valid = jnp.isfinite(logdensity) & self.target.contains(position)
+        is_valid = jnp.isfinite(logdensity) & self.target.contains(position) & all_met(requirements)
         for leaf in filter(is_floating, jax.tree.leaves(position)):
             is_valid &= jnp.isfinite(leaf).all()
-        return Started(state, logdensity, is_valid)
+        return Started(state, logdensity, is_valid, requirements)
 
 
 def _for_each_chain(function: Callable[[AnyArray, PyTree], Any], tree: PyTree) -> Any:

@@ -10,6 +10,7 @@ from jaxtyping import PyTree
 
 from jmcmc.core import noise
 from jmcmc.core.arrays import is_floating, namespace, to_host
+from jmcmc.core.code import Function
 from jmcmc.core.inputs import as_array_tree, as_count
 from jmcmc.core.staging import stage
 from jmcmc.core.target import Target
@@ -68,6 +69,8 @@ def _size(position: PyTree) -> int:
 
 
 def _as_position(value: Any) -> PyTree:
+    # A network's activation functions are leaves, but they are not to be sampled.
+    value = jax.tree.map(lambda leaf: Function(leaf) if callable(leaf) else leaf, value)
     position = as_array_tree("initial_position", value)
     if not _size(position):
         raise ValueError(
@@ -101,6 +104,9 @@ def explain_invalid(started: Started, positions: PyTree, target: Target) -> str:
                 f"The start of {where} is outside its support: {name} is {shown}. Give a "
                 "constrained value that is not on the boundary."
             )
+    for requirement in started.requirements:
+        if np.isfinite(started.logdensity[chain]) and not requirement.is_met[chain].all():
+            return f"The kernel cannot start {where}. {requirement.message}"
     return (
         f"The log density is {started.logdensity[chain]} at the start of {where}. Start where it "
         "is finite, declare bounds with support, and check the data for NaN."
