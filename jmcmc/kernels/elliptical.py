@@ -18,14 +18,14 @@ from jaxtyping import Bool, PyTree
 from jmcmc.adaptation.base import Adaptation
 from jmcmc.adaptation.preconditioner import Dense, from_scale
 from jmcmc.adaptation.slice import EllipseAdaptation
-from jmcmc.core.arrays import any_in_batch, matmul, select
+from jmcmc.core.arrays import any_in_batch, is_traced, matmul, select, to_host
 from jmcmc.core.code import as_pytree_callable
 from jmcmc.core.inputs import as_float_array, require_callable
 from jmcmc.core.noise import Noise, NoiseShape
 from jmcmc.core.target import LogDensity, Scalar
 from jmcmc.kernels.accept import accept_or_reject
 from jmcmc.kernels.base import Info, PredrawnKernel
-from jmcmc.kernels.euclidean import EuclideanKernel, EuclideanState, Vector
+from jmcmc.kernels.euclidean import EuclideanKernel, EuclideanState, Landscape, Vector
 from jmcmc.kernels.shrinkage import MAX_MISSES, Bracket, Tally, fresh_uniforms, seed_from
 
 _DEGREES_OF_FREEDOM = 6
@@ -69,7 +69,10 @@ class EllipticalSlice(EuclideanKernel, PredrawnKernel):
         *,
         loglikelihood: Callable[[PyTree], Any] | None = None,
     ) -> None:
-        self.mean = jax.device_put(as_float_array("mean", mean))
+        mean = to_host(as_float_array("mean", mean))
+        if not is_traced(mean) and not np.isfinite(mean).all():
+            raise ValueError(f"mean must be finite, but it is {mean}.")
+        self.mean = jax.device_put(mean)
         self.preconditioner = from_scale(scale)
         self.log_step_size = jax.device_put(np.zeros((), self.mean.dtype))
         self.is_fitted = scale is None
@@ -78,6 +81,14 @@ class EllipticalSlice(EuclideanKernel, PredrawnKernel):
             if scale is None:
                 raise ValueError("loglikelihood needs the scale of the Gaussian prior. Pass scale.")
         self.loglikelihood = loglikelihood and as_pytree_callable(loglikelihood)
+
+    def landscape(self, logdensity: LogDensity, position: PyTree) -> Landscape:
+        landscape = super().landscape(logdensity, position)
+        if self.mean.shape not in ((), (size := landscape.chart.dimension,)):
+            raise ValueError(
+                f"mean has shape {self.mean.shape}, but the position has {size} coordinates."
+            )
+        return landscape
 
     def noise_shape(self, state: EuclideanState) -> NoiseShape:
         size, dtype = state.point.coordinates.size, state.point.coordinates.dtype
@@ -88,10 +99,6 @@ class EllipticalSlice(EuclideanKernel, PredrawnKernel):
     ) -> tuple[EuclideanState, Info]:
         landscape, start = self.landscape(logdensity, state.position), state.point
         size, dtype = start.coordinates.size, start.coordinates.dtype
-        if self.mean.shape not in ((), (size,)):
-            raise ValueError(
-                f"mean has shape {self.mean.shape}, but the position has {size} coordinates."
-            )
         centred = start.coordinates - self.mean.astype(dtype)
         normal = noise.normal[:size]
         other, whitened = self._coloured_and_whitened(normal, centred)

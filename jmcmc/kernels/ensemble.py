@@ -1,4 +1,4 @@
-"""Ensemble moves: the stretch (Goodman and Weare, 2010) and differential evolution (ter Braak, 2006).
+"""The stretch move (Goodman and Weare, 2010) and differential evolution (ter Braak, 2006).
 
 The walkers are the chains. Each half of them moves in turn, guided by the other half, which stands
 still (Foreman-Mackey, Hogg, Lang and Goodman, 2013).
