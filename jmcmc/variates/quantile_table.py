@@ -44,11 +44,11 @@ def quantiles(
     coefficients = _fit(search, jax.eval_shape(levels, np.uint32(0)).dtype)
 
     def interpolate(index: Array) -> Array:
-        cell, offset = _locate(levels(index))
-        row = coefficients.at[cell].get(mode="promise_in_bounds")
-        values = row[:, -1]
-        for power in reversed(range(row.shape[1] - 1)):
-            values = values * offset + row[:, power]
+        # One gather for each power: with a gather of whole rows, JAX 0.10 is ten times slower.
+        cell, offset = lax.optimization_barrier(_locate(levels(index)))
+        values, *lower = (row.at[cell].get(mode="promise_in_bounds") for row in coefficients[::-1])
+        for coefficient in lower:
+            values = values * offset + coefficient
         return values
 
     return _fill_missing(batches.tabulate(interpolate, count), lambda index: search(levels(index)))
@@ -98,7 +98,7 @@ def _locate(levels: Array) -> tuple[Array, Array]:
     return cell.astype(np.uint32), offset
 
 
-def _fit(search: Search, dtype: Any) -> Float[Array, "cells+1 degree+1"]:
+def _fit(search: Search, dtype: Any) -> Float[Array, "degree+1 cells+1"]:
     """Polynomial coefficients by cell: NaN where they fail, and in a last cell for the tails."""
     degree, level_error = _ACCURACY[dtype.itemsize]
     octave, part = np.divmod(np.arange(_CELLS_PER_TAIL), 2**_CELL_BITS)
@@ -118,4 +118,4 @@ def _fit(search: Search, dtype: Any) -> Float[Array, "cells+1 degree+1"]:
     is_lattice = jnp.all(exact == jnp.round(exact), axis=0) & (rounding < 2)
     is_accurate = (rise[-1] == 0) | ((error <= share * abs(rise[-1]) + rounding) & ~is_lattice)
     coefficients = jnp.where(is_accurate, coefficients.at[0].add(exact[0]), np.nan)
-    return jnp.pad(coefficients.T, ((0, 1), (0, 0)), constant_values=np.nan)
+    return jnp.pad(coefficients, ((0, 0), (0, 1)), constant_values=np.nan)
