@@ -11,6 +11,7 @@ from jaxtyping import Bool, Float, Int
 
 from jmcmc.core.arrays import AnyArray, is_traced, matmul, namespace, replace, to_host
 from jmcmc.core.inputs import as_count, as_float_array
+from jmcmc.markov import lanes
 
 PerState = Float[AnyArray, " n"]
 PerEdge = Float[AnyArray, "..."]
@@ -157,8 +158,8 @@ class Chain(eqx.Module):
         return namespace(self).arange(self.num_states, dtype=np.int32)
 
     @property
-    def is_loop(self) -> AnyArray:
-        return self.at_source(self.states) == self.at_target(self.states)
+    @abstractmethod
+    def is_loop(self) -> AnyArray: ...
 
     @property
     def weights(self) -> PerEdge:
@@ -201,10 +202,21 @@ class DenseChain(Chain):
         return per_state[None, :]
 
     def sum_out(self, per_edge: AnyArray) -> AnyArray:
-        return per_edge.sum(1)
+        return per_edge.sum(1) if per_edge.ndim == 2 else lanes.total(per_edge, axis=1)
 
     def sum_in(self, per_edge: AnyArray) -> AnyArray:
         return per_edge.sum(0)
+
+    @property
+    def diagonal(self) -> PerState:
+        size = self.num_states
+        return self.values.reshape(size * size, *self.values.shape[2:])[:: size + 1]
+
+    @property
+    def is_loop(self) -> AnyArray:
+        """It broadcasts against values with trailing batch axes too."""
+        is_loop = self.states[:, None] == self.states
+        return is_loop.reshape(is_loop.shape + (1,) * (self.values.ndim - 2))
 
     def carry(self, mass: PerState, weights: PerEdge) -> PerState:
         return matmul(mass, weights)

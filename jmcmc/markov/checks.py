@@ -27,37 +27,45 @@ MAX_DENSE_STATES = 16_384
 
 def read(P: Any, name: str = "P") -> Chain:
     """A checked chain."""
-    chain = as_chain(P, name)
+    return checked(as_chain(P, name), name)
+
+
+def checked(chain: Chain, name: str = "P") -> Chain:
     if is_traced(chain):
-        return marked(chain)
+        return _marked(chain)
     with np.errstate(all="ignore"):
         _raise_if_invalid(to_host(chain), name)
     return chain
 
 
 @jax.jit
-def marked(chain: Chain) -> Chain:
+def _marked(chain: Chain) -> Chain:
     """``chain`` with its ``is_valid`` flag worked out."""
     fixed = jax.lax.stop_gradient(chain)
-    is_valid = (fixed.weights >= 0).all() & _has_right_sums(fixed).all()
+    is_valid = sound_rows(fixed).all()
     if isinstance(chain, SparseChain):
         is_valid &= are_states(jnp.stack([chain.rows, chain.cols]), chain.num_states).all()
     return replace(chain, is_valid=is_valid)
 
 
-def _has_right_sums(chain: Chain) -> Mask:
-    leaving, total = chain.sum_out(chain.weights), chain.sum_out(chain.values)
-    tolerance: AnyArray = SUM_TOLERANCE
+def sound_rows(chain: Chain) -> Mask:
+    """Whether each row has the right sum and nothing negative off the diagonal."""
+    values, tolerance = chain.values, SUM_TOLERANCE
+    if is_traced(chain) or values.min(initial=0) != 0:
+        values = namespace(chain).where((values >= 0) | chain.is_loop, values, np.nan)
+    elif not chain.is_continuous:
+        return abs(chain.sum_out(values) - 1) <= tolerance
+    total, diagonal = chain.sum_out(values), chain.diagonal
     if isinstance(chain, SparseChain) and is_traced(chain):
         # A scatter adds in sequence, so each entry of a long row brings its own rounding.
-        tolerance += chain.sum_out(jnp.full_like(chain.values, np.finfo(chain.dtype).eps / 2))
+        tolerance += chain.sum_out(jnp.full_like(values, np.finfo(chain.dtype).eps / 2))
     if chain.is_continuous:
-        return (abs(total) <= tolerance * leaving) & (leaving < np.inf)
-    return (abs(total - 1) <= tolerance) & (leaving <= 1 + tolerance)
+        return (abs(total) <= -tolerance * diagonal) & (diagonal > -np.inf)
+    return (abs(total - 1) <= tolerance) & (diagonal >= -tolerance)
 
 
 def _raise_if_invalid(chain: Chain, name: str) -> None:
-    if (chain.weights >= 0).all() and _has_right_sums(chain).all():
+    if sound_rows(chain).all():
         return
     may_be_negative = chain.is_loop & (chain.is_continuous | (chain.values > -SUM_TOLERANCE))
     is_bad = ~np.isfinite(chain.values) | ((chain.values < 0) & ~may_be_negative)
@@ -72,8 +80,8 @@ def _raise_if_invalid(chain: Chain, name: str) -> None:
             f"{'rates' if chain.is_continuous else 'probabilities'} must be finite and not "
             f"negative.{' For a generator, pass markov.Rates(Q).' if is_generator else ''}"
         )
-    row = np.argmin(_has_right_sums(chain))
-    if _has_right_sums(chain.transposed()).all():
+    row = np.argmin(sound_rows(chain))
+    if sound_rows(chain.transposed()).all():
         remedy = "Its columns do, so pass its transpose: entry [i, j] is for moving from i to j."
     elif chain.is_continuous:
         remedy = "Set each diagonal entry to minus the sum of the others in its row."

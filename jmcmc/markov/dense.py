@@ -12,11 +12,11 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Bool, Float
 
-from jmcmc.core.arrays import any_in_batch, spoil
-from jmcmc.markov import gth, wide
+from jmcmc.core.arrays import any_in_batch, computed_once, replace, spoil
+from jmcmc.markov import checks, gth, wide
 from jmcmc.markov.chain import Chain, Mask, PerEdge, PerState
 from jmcmc.markov.gth import Square, Vector
-from jmcmc.markov.lanes import batch_last, index_like, loop, put, take
+from jmcmc.markov.lanes import batch_last, index_like, loop, put, take, total
 
 _SMALL = 16
 # An anchor this much less likely than the likeliest state costs derivatives that many digits.
@@ -62,8 +62,19 @@ class DenseSolver(eqx.Module):
 
 
 def stationary(chain: Chain) -> PerState:
-    """The stationary distribution, or NaN if there are several."""
-    return _rescued(chain, *gth.stationary(chain.values))
+    """The stationary distribution of a chain, which is checked here. NaN if there are several."""
+    mass, is_exact, is_valid = attempt(chain)
+    return spoil(_rescued(replace(chain, is_valid=is_valid), mass, is_exact), is_valid)
+
+
+def attempt(chain: Chain) -> tuple[PerState, Bool[Array, ""], Bool[Array, ""]]:
+    """The results of ``gth.stationary``, and whether the chain is valid, in one pass over it."""
+
+    def solve(values: Square) -> tuple[Array, ...]:
+        is_sound = checks.sound_rows(replace(chain, values=values, is_valid=True))
+        return *gth.stationary(values), total(is_sound, jnp.logical_and)
+
+    return batch_last(solve, gth.LEAF_SIZE)(chain.values)
 
 
 def stationary_and_solver(chain: Chain) -> tuple[PerState, DenseSolver]:
@@ -139,13 +150,13 @@ def _leads(jumps: Array, gains: Vector) -> Array:
     def step(k: Array, leads: Array) -> Array:
         jump = take(jumps, k)
         if len(jumps) <= _SMALL:
-            row = (jump[:, None] * (leads - leads.swapaxes(0, 1))).sum(0)
+            row = sum(jump[via] * (leads[via] - leads[:, via]) for via in range(1, len(jump)))
         else:  # Measuring from the likeliest successor is as accurate, and n times less work.
             nearest = take(successors, k)
             base = take(leads, nearest) - take(leads, nearest, 1)
             row = base - (jump * base).sum(0)
         row = jnp.where(index_like(row) > k, row + take(gains, k), 0)
-        return put(leads, lax.optimization_barrier(row), k)
+        return put(leads, computed_once(row), k)
 
     successors = jumps.argmax(1)
     empty = jnp.zeros((len(jumps) + 1, *jumps.shape[1:]), jumps.dtype)
@@ -160,14 +171,14 @@ def _reroute(jumps: Array, pairs: Array) -> Vector:
         pairs, totals = carry
         jump = take(jumps, k)
         net = jnp.where(index_like(jump) > k, take(pairs, k) - take(pairs, k, 1), 0)
-        net = lax.optimization_barrier(net)
-        total = net.sum(0)
+        net = computed_once(net)
+        handed = total(net)
         if len(jumps) <= _SMALL:
             pairs += jump[:, None] * net[None]
         else:
             nearest = take(successors, k)
-            pairs = put(pairs, take(pairs, nearest) + (net - total * jump), nearest)
-        return pairs, put(totals, total, k)
+            pairs = put(pairs, take(pairs, nearest) + (net - handed * jump), nearest)
+        return pairs, put(totals, handed, k)
 
     successors = jumps.argmax(1)
     return loop(len(jumps), step, (pairs, jnp.zeros_like(jumps[:, 0])))[1]

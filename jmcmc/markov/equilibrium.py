@@ -9,8 +9,8 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from jmcmc.core.arrays import is_traced, replace, spoil
-from jmcmc.markov import checks, dense, graph, gth, linear, wide
-from jmcmc.markov.chain import Chain, DenseChain, PerState, SparseChain, as_chain, as_matrix
+from jmcmc.markov import checks, dense, graph, linear, wide
+from jmcmc.markov.chain import Chain, DenseChain, PerState, SparseChain, as_chain
 from jmcmc.markov.graph import Classes, Labels
 from jmcmc.markov.sparse.bridge import on_host, per_state
 
@@ -31,21 +31,23 @@ def stationary(P: Any) -> Float[Array, " n"]:
     >>> stationary([[0.9, 0.1], [0.3, 0.7]])
     Array([0.75, 0.25], dtype=float32)
     """
-    if isinstance(P, jax.Array | np.ndarray) and not isinstance(P, jax.core.Tracer):
+    if isinstance(P, jax.Array) and not isinstance(P, jax.core.Tracer):
         # The common call is one dispatch. Anything amiss gives NaN, and is looked into below.
-        mass = _quick_stationary(as_matrix("P", P))
-        if not isinstance(mass, jax.core.Tracer) and np.asarray(mass)[0] >= 0:
+        mass = _quick_stationary(P)
+        if not isinstance(mass, jax.core.Tracer) and np.asarray(mass).item(0) >= 0:
             return mass
-    return stationary_of(checks.read(P))
+    return stationary_of(as_chain(P))
 
 
 def stationary_of(chain: Chain) -> PerState:
+    """The chain need not have been checked: a dense one is checked as it is solved."""
     if is_traced(chain):
         return _stationary(chain)
-    with jax.ensure_compile_time_eval():
-        mass = _sparse(chain, False)[0] if isinstance(chain, SparseChain) else _quick(chain)
+    with jax.core.eval_context():  # Even under jit, values that can be seen get their errors.
+        is_sparse = isinstance(chain, SparseChain)
+        mass = _sparse(checks.checked(chain), False)[0] if is_sparse else _quick(chain)
         if checks.has_failed(mass):
-            require_one_closed_class(chain)
+            require_one_closed_class(checks.checked(chain))
             if isinstance(chain, DenseChain):
                 mass = wide.stationary(chain.values)
         return jax.device_put(checks.solved(mass, chain))
@@ -134,13 +136,13 @@ def group_totals(values: PerState, groups: Labels | None) -> PerState:
 
 @jax.jit
 def _quick(chain: Chain) -> PerState:
-    mass, is_exact = gth.stationary(chain.values)
-    return spoil(mass, is_exact & chain.is_valid)
+    mass, is_exact, is_valid = dense.attempt(chain)
+    return spoil(mass, is_exact & is_valid)
 
 
 @jax.jit
 def _quick_stationary(P: Array) -> PerState:
-    return _quick(checks.marked(as_chain(P)))
+    return _quick(as_chain(P))
 
 
 def _sparse(chain: Chain, keep_factors: bool) -> tuple[PerState, Array]:
@@ -161,7 +163,9 @@ def _class_masses(chain: Chain, classes: Classes) -> PerState:
         root = is_waiting.argmax()
         is_member = classes.root == root
         drained = jnp.where(is_member[:, None], chain.values, chain.states == root)
-        own = dense.stationary(replace(chain, values=drained))
+        drained = jnp.where(chain.is_loop, 0, drained)
+        generator = drained - jnp.diag(drained.sum(1))
+        own = dense.stationary(DenseChain(generator, np.True_, chain.num_states, True))
         return jnp.where(is_member, own, mass), is_waiting & ~is_member
 
     is_alone = group_totals(jnp.ones(chain.num_states, np.int32), classes.root) == 1
@@ -171,13 +175,14 @@ def _class_masses(chain: Chain, classes: Classes) -> PerState:
 
 @jax.custom_jvp
 def _stationary_with_rule(chain: Chain) -> PerState:
-    mass = _sparse(chain, False)[0] if isinstance(chain, SparseChain) else dense.stationary(chain)
-    return spoil(mass, chain.is_valid)
+    if isinstance(chain, SparseChain):
+        return _sparse(checks.checked(chain), False)[0]
+    return dense.stationary(chain)
 
 
 @_stationary_with_rule.defjvp
 def _stationary_jvp(primals: tuple, tangents: tuple) -> tuple[PerState, PerState]:
-    return jax.jvp(lambda chain: equilibrium(chain).mass, primals, tangents)
+    return jax.jvp(lambda chain: equilibrium(checks.checked(chain)).mass, primals, tangents)
 
 
 _stationary = jax.jit(_stationary_with_rule)

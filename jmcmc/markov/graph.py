@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
-from jmcmc.core.arrays import AnyArray, is_traced
+from jmcmc.core.arrays import AnyArray, is_traced, matmul
 from jmcmc.markov.chain import Chain, DenseChain, Mask, PerState
 from jmcmc.markov.sparse.bridge import on_host, per_state
 
@@ -116,7 +116,7 @@ def _walk(
 def _classes_by_squaring(is_edge: Bool[Array, "n n"]) -> Classes:
     def square(carry: tuple[Array, Array]) -> tuple[Array, Array]:
         counts = carry[0].astype(np.float32)
-        is_path = counts @ counts > 0  # Any precision tells 0 from more.
+        is_path = matmul(counts, counts) > 0
         return is_path, (is_path != carry[0]).any() & ~is_path.all()
 
     is_path, _ = lax.while_loop(lambda carry: carry[1], square, (is_edge, ~is_edge.all()))

@@ -14,8 +14,8 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Bool, Float
 
-from jmcmc.core.arrays import matmul
-from jmcmc.markov.lanes import batch_last, index_like, loop, put, take
+from jmcmc.core.arrays import computed_once, matmul
+from jmcmc.markov.lanes import batch_last, index_like, loop, take, total
 
 Square = Float[Array, "n n *batch"]
 Vector = Float[Array, "n *batch"]
@@ -32,10 +32,13 @@ def factorise(weights: Square) -> Square:
 
 
 def stationary(weights: Square) -> tuple[Vector, Bool[Array, ""]]:
-    """The stationary distribution, and whether it is unique and unharmed by underflow."""
+    """The stationary distribution, and whether it is unique and unharmed by underflow.
+
+    Up to ``LEAF_SIZE`` states, ``weights`` may have a trailing batch axis.
+    """
     if len(weights) > LEAF_SIZE:
         return back_substitute(factorise(weights))
-    return _small_stationary(weights)
+    return _back_substitute(*_eliminate_one_by_one(weights, jnp.zeros_like(weights[0]))[1:])
 
 
 def triangles(factor: Square) -> Square:
@@ -54,31 +57,39 @@ def _plan(size: int) -> tuple[tuple[int, ...], int]:
     return ((leaf,) if outer == 1 else (inner * leaf, leaf)), outer * inner * leaf
 
 
-def _eliminate_one_by_one(weights: Square, leak: Vector) -> Square:
-    def eliminate(k: Array, block: Array) -> Array:
-        old = take(block, k)
-        column = index_like(old)
-        exits = jnp.where(column > k, old, 0)
-        pivot = exits.sum(0)
-        jumps = jnp.where(pivot == 0, column == len(old) - 1, exits / pivot)
-        entries = take(block, k, 1)
+def _eliminate_one_by_one(weights: Square, leak: Vector) -> tuple[Square, Square, Vector]:
+    """The parts of a factor: above its diagonal, below it and on it."""
+
+    def eliminate(block: Array, k: Array) -> tuple[Array, tuple[Array, Vector, Array]]:
+        exits, entries = take(block, k), take(block, k, 1)
+        column = index_like(exits)
+        exits = jnp.where(column > k, exits, 0)
+        pivot = total(exits)
+        is_last = pivot == 0
+        jumps = jnp.where(is_last, column == len(exits) - 1, exits) / jnp.where(is_last, 1, pivot)
         entries = jnp.where(index_like(entries) > k, entries, 0)
-        new = jnp.where(column > k, jumps, jnp.where(column == k, pivot, old))
-        # Without the barrier, XLA repeats the divisions for every row of the update.
-        jumps, entries, new = lax.optimization_barrier((jumps, entries, new))
-        return put(block + entries[:, None] * jumps[None], new, k)
+        # Apart from the update, or the block is copied in every step.
+        jumps, entries = computed_once(jumps), computed_once(entries)
+        return block + entries[:, None] * jumps[None], (jumps, entries, pivot)
 
-    size = len(weights)
-    block = jnp.concatenate([weights, leak[:, None]], 1)
-    # A batch has enough work in each step to repay compiling a few shrinking loops.
-    stage = size if weights.ndim == 2 else max(8, -(-size // 4))
+    size, batch = len(weights), [(0, 0)] * (weights.ndim - 2)
+    block, stages = jnp.concatenate([weights, leak[:, None]], 1), []
+    # A batch has enough work in each step to repay compiling several shrinking loops.
+    stage = max(4, -(-size // 4)) if batch else size
     for start in range(0, size, stage):
-        rest = loop(min(stage, size - start), eliminate, block[start:, start:])
-        block = block.at[start:, start:].set(rest)
-    return block[:, :size]
+        steps = jnp.arange(min(stage, size - start), dtype=np.int32)
+        block, (jumps, entries, pivots) = lax.scan(eliminate, block, steps)
+        block, margin = block[stage:, stage:], [(0, 0), (start, 0), *batch]
+        stages.append((jnp.pad(jumps[:, :-1], margin), jnp.pad(entries, margin), pivots))
+    jumps, entries, pivots = map(jnp.concatenate, zip(*stages, strict=True))
+    return jumps, entries.swapaxes(0, 1), pivots
 
 
-_leaf = batch_last(_eliminate_one_by_one, LEAF_SIZE)
+@partial(batch_last, max_size=LEAF_SIZE)
+def _leaf(weights: Square, leak: Vector) -> Square:
+    jumps, rates, pivots = _eliminate_one_by_one(weights, leak)
+    is_diagonal = index_like(pivots)[:, None] == index_like(pivots)
+    return jnp.where(is_diagonal, pivots[:, None], jumps + rates)
 
 
 def _eliminate(weights: Square, leak: Vector, tile_sizes: tuple[int, ...]) -> Square:
@@ -134,38 +145,33 @@ def _eliminate(weights: Square, leak: Vector, tile_sizes: tuple[int, ...]) -> Sq
     return tiles.transpose(0, 2, 1, 3).reshape(size, size)
 
 
-def _back_substitute(factor: Square) -> tuple[Vector, Bool[Array, "*batch"]]:
+def _back_substitute(factor: Square, pivots: Vector) -> tuple[Vector, Bool[Array, "*batch"]]:
     """Beside the mass of each state runs a bound on what underflow has cost it.
 
     The bound is the mass that would gather if every state had an extra inflow of the smallest
     normal number, and is kept in units of that number.
     """
     size, limits = len(factor), np.finfo(factor.dtype)
-    pivots = jnp.moveaxis(jnp.diagonal(factor), -1, 0)
-    extra_inflow = jnp.maximum(pivots.max(0), 1)
+    extra_inflow = jnp.maximum(total(pivots, jnp.maximum), 1)
 
-    def settle(k: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+    def settle(k: Array, both: Array) -> Array:
         """Entries after k hold their answers, and those up to k their inflows so far."""
-        mass, doubt = carry
-        rates, pivot, state = take(factor, k), take(pivots, k), index_like(mass)
-        inflow = jnp.where(pivot == 0, 1, take(mass, k))
-        scale = jnp.maximum(inflow, pivot)  # No mass may exceed 1, or a long queue overflows.
-        shrink = jnp.where(pivot == 0, 1, pivot / scale)
-        own_doubt = jnp.where(pivot == 0, 0, (take(doubt, k) + extra_inflow) / scale)
-        shrink, own_mass, own_doubt = lax.optimization_barrier((shrink, inflow / scale, own_doubt))
+        rates, pivot, inflows = take(factor, k), take(pivots, k), take(both, k, 1)
+        # No mass may exceed 1, or a long queue overflows.
+        scale = jnp.where(pivot == 0, 1, jnp.maximum(inflows[0], pivot))
+        own = jnp.where(pivot == 0, 1 - is_doubt, inflows + is_doubt * extra_inflow) / scale
+        shrink, state = jnp.where(pivot == 0, 1, pivot) / scale, index_like(rates)
+        spread = both * shrink + own[:, None] * jnp.where(state < k, rates, 0)
+        return jnp.where(state == k, own[:, None], spread)
 
-        def spread(old: Array, own: Array) -> Array:
-            return jnp.where(state == k, own, old * shrink + jnp.where(state < k, own * rates, 0))
-
-        return spread(mass, own_mass), spread(doubt, own_doubt)
-
-    mass, doubt = loop(size, settle, (jnp.zeros_like(pivots),) * 2, reverse=True)
+    both = jnp.zeros((2, *pivots.shape), factor.dtype)
+    is_doubt = index_like(both[:, 0]).astype(factor.dtype)
+    mass, doubt = loop(size, settle, both, reverse=True)
     is_exact = doubt <= mass * (limits.eps / limits.tiny) + 64.0 * size**2
-    return mass / mass.sum(0), is_exact.all(0) & ((pivots == 0).sum(0) == 1)
+    is_unique = total((pivots == 0).astype(np.int32)) == 1
+    return mass / total(mass), total(is_exact, jnp.logical_and) & is_unique
 
 
-back_substitute = batch_last(_back_substitute, LEAF_SIZE)
-_small_stationary = batch_last(
-    lambda weights: _back_substitute(_eliminate_one_by_one(weights, jnp.zeros_like(weights[0]))),
-    LEAF_SIZE,
-)
+def back_substitute(factor: Square) -> tuple[Vector, Bool[Array, ""]]:
+    """The results of ``stationary``, from a factor."""
+    return batch_last(_back_substitute, LEAF_SIZE)(factor, jnp.diagonal(factor))

@@ -47,12 +47,11 @@ def _metropolis(log_weights: PerState, proposal: Chain) -> Chain:
 
     # Exactly antisymmetric, so both directions of an edge agree on which one is ever rejected.
     log_ratio = lax.stop_gradient(rise + (jnp.log(back) - jnp.log(forth)))
-    is_free = (log_ratio > 0) | proposal.at_source(is_excluded)
     is_barred = proposal.at_target(is_excluded) | jnp.isnan(log_ratio)
+    is_free = ((log_ratio > 0) & ~is_barred) | proposal.at_source(is_excluded)
     # In two halves, since the exponential alone may overflow where the product does not.
-    half = jnp.exp(
-        jnp.where(is_free | is_barred, 0, jnp.minimum(rise / 2, 0.99 * np.log(np.finfo(dtype).max)))
-    )
+    log_half = jnp.minimum(rise / 2, 0.99 * np.log(np.finfo(dtype).max))
+    half = jnp.exp(jnp.where(is_free | is_barred, 0, log_half))
     limited = back * half * half
     limited = jnp.where(log_ratio == 0, (forth + limited) / 2, limited)  # Both slopes of a kink.
     accepted = jnp.where(is_free, forth, jnp.where(is_barred, 0, limited))

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from jmcmc.core.arrays import spoil
+from jmcmc.core.arrays import replace, spoil
 from jmcmc.markov import checks, graph, linear
-from jmcmc.markov.chain import Chain, Mask, PerState
+from jmcmc.markov.chain import Chain, DenseChain, Mask, PerState
 from jmcmc.markov.equilibrium import class_masses, closed_members
 
 
@@ -49,9 +49,7 @@ def absorption_probabilities(P: Any) -> Float[Array, "n closed"]:
 def _hitting_probabilities(chain: Chain, target: Mask, is_valid: Array) -> PerState:
     is_lost = ~graph.reaches(chain, target, target)
     is_certain = ~is_lost.any()  # Then no barrier matters, however high.
-    solver = linear.solver_of(chain, target | is_lost | is_certain)
-    chances = linear.potential(chain, solver, (target | is_certain).astype(chain.dtype))
-    return spoil(_at_most_one(chances), chain.is_valid & is_valid)
+    return spoil(_chances(chain, target | is_lost | is_certain, target | is_certain), is_valid)
 
 
 @jax.jit
@@ -71,10 +69,18 @@ def _return_times(chain: Chain, mass: PerState) -> PerState:
 
 @jax.jit
 def _absorption_probabilities(chain: Chain, is_member: Array) -> Array:
-    solver = linear.solver_of(chain, is_member.any(0) | (len(is_member) == 1))
-    arrival = (is_member.T | (len(is_member) == 1)).astype(chain.dtype)
-    return spoil(_at_most_one(linear.potential(chain, solver, arrival)), chain.is_valid)
+    is_certain = len(is_member) == 1
+    return _chances(chain, is_member.any(0) | is_certain, is_member.T | is_certain)
 
 
-def _at_most_one(chances: Array) -> Array:
-    return chances - jax.lax.stop_gradient(jnp.maximum(chances - 1, 0))
+def _chances(chain: Chain, is_stopped: Mask, is_goal: Array) -> Array:
+    """The probability of stopping at a goal. ``is_goal`` may hold several masks as columns."""
+    order = chain.states
+    if isinstance(chain, DenseChain):
+        # With stopped states last, derivatives keep their digits where a chance is nearly 1.
+        order = jnp.argsort(is_stopped)
+        chain = replace(chain, values=chain.values[order][:, order])
+    solver = linear.solver_of(chain, is_stopped[order])
+    chances = linear.potential(chain, solver, is_goal[order].astype(chain.dtype))
+    chances -= jax.lax.stop_gradient(jnp.maximum(chances - 1, 0))
+    return spoil(jnp.zeros_like(chances).at[order].set(chances), chain.is_valid)

@@ -10,8 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jmcmc.core.arrays import computed_once, is_floating
+
 _ENTRIES_IN_CACHE = 8192
 _VECTOR_WIDTH = 8
+_LONGEST_WRITTEN_OUT = 17
 
 
 def batch_last(kernel: Callable[..., Any], max_size: int) -> Callable[..., Any]:
@@ -60,6 +63,14 @@ def batch_last(kernel: Callable[..., Any], max_size: int) -> Callable[..., Any]:
 def index_like(array: Array) -> Array:
     """Positions along the first axis, shaped to broadcast against ``array``."""
     return lax.broadcasted_iota(np.int32, array.shape[:1] + (1,) * (array.ndim - 1), 0)
+
+
+def total(array: Array, combine: Any = jnp.add, axis: int = 0) -> Array:
+    """Reduce an axis. Written out for a short one, so that it vectorises over a batch."""
+    if array.ndim == 1 or array.shape[axis] > _LONGEST_WRITTEN_OUT:
+        return combine.reduce(array, axis)
+    result = functools.reduce(combine, jnp.unstack(array, axis=axis))
+    return computed_once(result) if is_floating(result) else result
 
 
 def take(array: Array, index: Array, axis: int = 0) -> Array:

@@ -13,6 +13,7 @@ from typing import Protocol
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.flatten_util import ravel_pytree
 from jaxtyping import Float
 
 from jmcmc.markov.chain import Chain, Mask, PerEdge, PerState, SparseChain
@@ -71,9 +72,19 @@ def occupation(chain: Chain, solver: Solver, source: PerState, flux: PerEdge) ->
 
 
 def _solve(apply: Callable, sources: Pair, solve: Callable, transpose: Callable) -> PerState:
-    return lax.custom_linear_solve(
-        apply, sources, lambda _, pair: solve(*pair), lambda _, pair: transpose(*pair)
-    )[0]
+    # One vector, since JAX 0.10 cannot transpose a solve if only part of its source is linear.
+    packed, unpack = ravel_pytree(sources)
+
+    def pack(pair: Pair) -> Array:
+        return ravel_pytree(pair)[0]
+
+    solution = lax.custom_linear_solve(
+        lambda vector: pack(apply(unpack(vector))),
+        packed,
+        lambda _, vector: pack(solve(*unpack(vector))),
+        lambda _, vector: pack(transpose(*unpack(vector))),
+    )
+    return unpack(solution)[0]
 
 
 class _System:

@@ -17,7 +17,9 @@ from jmcmc.markov import checks
 from jmcmc.markov.chain import Chain, SparseChain, are_states, as_states
 from jmcmc.variates import alias
 
-_DRAWS_AT_ONCE = 2**12
+Mover = Callable[[Array, alias.Words], Array]
+
+_DRAWS_AT_ONCE, _PATHS_AT_ONCE = 2**15, 2**9
 
 
 class JumpPath(NamedTuple):
@@ -71,21 +73,8 @@ def _simulate(key: Array, chain: Chain, start: Array, num_steps: int) -> Any:
         start = alias.draw(alias.build(start), noise.threefry(seed, 0, 0)).astype(np.int32)
     is_valid &= are_states(start, chain.num_states)
     lanes = jnp.arange(start.size, dtype=np.uint32).reshape(start.shape)
-    move = _mover(chain)
-
-    def step(state: Array, words: alias.Words) -> tuple[Array, Array]:
-        return (move(state, words),) * 2
-
-    def block(state: Array, counters: Array) -> tuple[Array, Array]:
-        words = noise.threefry(seed, counters.reshape(-1, *[1] * start.ndim), lanes)
-        return lax.scan(step, state, words)
-
-    length = max(1, min(num_steps, _DRAWS_AT_ONCE // max(1, start.size)))
-    count = -(-num_steps // length)
-    counters = 1 + jnp.arange(count * length, dtype=np.uint32).reshape(count, length)
-    later = lax.scan(block, start, counters)[1].reshape(count * length, *start.shape)[:num_steps]
-    states = jnp.moveaxis(jnp.concatenate([start[None], later]), 0, -1)
-    states = jnp.where(is_valid[..., None], states, -1)
+    states = _walk(_mover(chain), seed, start.ravel(), is_valid.ravel(), num_steps)
+    states = states.reshape(*start.shape, num_steps + 1)
     if not chain.is_continuous:
         return states
     words = noise.threefry(seed, ~jnp.arange(num_steps, dtype=np.uint32), lanes[..., None])
@@ -95,7 +84,37 @@ def _simulate(key: Array, chain: Chain, start: Array, num_steps: int) -> Any:
     return JumpPath(states, spoil(times, is_valid[..., None]))
 
 
-def _mover(chain: Chain) -> Callable[[Array, alias.Words], Array]:
+def _walk(move: Mover, seed: Array, start: Array, is_valid: Array, num_steps: int) -> Array:
+    """Fill the paths one tile at a time, so that its random numbers stay in cache."""
+    width = min(len(start), _PATHS_AT_ONCE)
+    length = min(num_steps, _DRAWS_AT_ONCE // max(1, width))
+    paths = jnp.broadcast_to(jnp.where(is_valid, start, -1)[:, None], (len(start), num_steps + 1))
+    if not width or not length:
+        return paths
+    tiles_per_path = -(-num_steps // length)
+
+    def step(state: Array, words: alias.Words) -> tuple[Array, Array]:
+        return (move(state, words),) * 2
+
+    def squeezed(array: Array) -> Array:
+        """On scalars, XLA compiles the whole loop over a lone path into one kernel."""
+        return array[..., 0] if width == 1 else array
+
+    def fill(tile: Array, paths: Array) -> Array:
+        # The last tiles overlap earlier ones. Numbers depend only on path and time, so they agree.
+        first = jnp.minimum(tile // tiles_per_path * width, len(start) - width)
+        time = jnp.minimum(tile % tiles_per_path * length, num_steps - length)
+        state = lax.dynamic_slice(paths, (first, time), (width, 1))[:, 0]
+        counters = (time + 1 + jnp.arange(length))[:, None], first + jnp.arange(width)
+        inputs = jax.tree.map(squeezed, (jnp.maximum(state, 0), noise.threefry(seed, *counters)))
+        states = lax.scan(step, *inputs)[1].reshape(length, width)
+        states = jnp.where(lax.dynamic_slice(is_valid, (first,), (width,)), states, -1)
+        return lax.dynamic_update_slice(paths, states.T, (first, time + 1))
+
+    return lax.fori_loop(0, -(-len(start) // width) * tiles_per_path, fill, paths)
+
+
+def _mover(chain: Chain) -> Mover:
     """The next state, given the present one and 64 random bits."""
     weights = jnp.maximum(chain.weights if chain.is_continuous else chain.values, 0)
     is_absorbing = chain.sum_out(weights) == 0

@@ -5,6 +5,7 @@ its column from a heavy one; a heavy entry that gives too much refills from the 
 With deficits and excesses laid end to end, who gives to whom is a search in two running sums.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -14,9 +15,12 @@ from jax import Array, lax
 from jaxtyping import Float, Int, UInt32
 
 from jmcmc.core import noise
+from jmcmc.core.arrays import computed_once
 
 Words = tuple[UInt32[Array, "..."], UInt32[Array, "..."]]
 """64 bits, the high word first."""
+
+_ENTRIES_AT_ONCE = 2**14
 
 
 class AliasTable(NamedTuple):
@@ -35,7 +39,15 @@ def build(weights: Float[Array, "*batch n"]) -> AliasTable:
     roundings of 1. The table has no derivative.
     """
     weights = lax.stop_gradient(weights).astype(jnp.promote_types(weights.dtype, np.float32))
-    return AliasTable(*jnp.vectorize(_build_row, signature="(n)->(n),(n)")(weights))
+    if weights.ndim == 1:
+        return AliasTable(*_build_row(weights))
+    rows = weights.reshape(-1, weights.shape[-1])
+    # A few rows at a time, so that the scratch arrays stay in cache.
+    most = max(1, _ENTRIES_AT_ONCE // rows.shape[1])
+    count = max(1, -(-len(rows) // most))
+    chunks = jnp.pad(rows, ((0, -len(rows) % count), (0, 0))).reshape(count, -1, rows.shape[1])
+    table = lax.map(jax.vmap(_build_row), chunks)
+    return AliasTable(*(part.ravel()[: weights.size].reshape(weights.shape) for part in table))
 
 
 @jax.jit
@@ -67,8 +79,8 @@ def draw(table: AliasTable, words: Words, rows: tuple[Array, ...] = ()) -> Int[A
     ``rows`` holds an index array for each batch axis of the table, and broadcasts with the words.
     """
     column, height = locate(words, table.alias.shape[-1], table.threshold.dtype)
-    cell = (*rows, column)
-    return jnp.where(height <= table.threshold[cell], column, table.alias[cell])
+    threshold, alias = (_read(part, *rows, column) for part in table)
+    return jnp.where(height <= threshold, column, alias)
 
 
 def locate(words: Words, num_columns: int | Array, dtype: np.dtype) -> tuple[Array, Array]:
@@ -89,7 +101,10 @@ def _build_row(weights: Float[Array, " n"]) -> tuple[Array, Array]:
     weights = lax.optimization_barrier(weights * half_scale) * half_scale
     # The minimum stops a fused multiply-add from giving each use of the heights its own rounding.
     height = jnp.minimum(weights * (size / weights.sum()), size)
-    return _pair(height, heaviest, None, size, size)
+    # XLA sums in blocks of 16, and is several times slower if it has to pad the last itself.
+    height = computed_once(jnp.pad(height, (0, -size % 16), constant_values=1))
+    threshold, alias = _pair(height, heaviest, None, size, size)
+    return threshold[:size], alias[:size]
 
 
 def _pair(
@@ -120,7 +135,7 @@ def _pair(
     def halve(carry: tuple[Array, Array]) -> tuple[Array, Array]:
         found, stride = carry
         probe = offset + jnp.minimum(found + stride, stop) - 1
-        high, low = wholes[probe], fractions[probe]
+        high, low = _read(wholes, probe), _read(fractions, probe)
         is_low_before = jnp.where(is_heavy, low < bound[1], low <= bound[1])
         is_before = (high < bound[0]) | ((high == bound[0]) & is_low_before)
         return jnp.minimum(found + stride * is_before, stop), stride // 2
@@ -135,6 +150,17 @@ def _pair(
     alias = jnp.where(is_heavy, lax.cummin(later_heavy, reverse=True), partner)
     # What rounding leaves over goes to the heaviest entry, never to one of weight zero.
     return jnp.where(is_heavy, kept, height), jnp.where(alias < stop, alias, heaviest)
+
+
+def _read(array: Array, *index: Array) -> Array:
+    """``array[index]``, for indices that are known to be in range."""
+    array = jnp.asarray(array)
+    if all(part.ndim == 0 for part in index):
+        # XLA compiles a loop as one kernel if it reads only small slices of unreshaped arrays.
+        cell = lax.dynamic_slice(array, index, (1,) * array.ndim, allow_negative_indices=False)
+        return cell.reshape(())
+    flat = sum(part * math.prod(array.shape[axis + 1 :]) for axis, part in enumerate(index))
+    return array.ravel().at[flat].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def _running_sum(terms: Words) -> Words:

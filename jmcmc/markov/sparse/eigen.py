@@ -13,6 +13,7 @@ from jmcmc.markov.sparse.topology import Matrix
 
 _BASIS_SIZE = 48
 _ARPACK = {"ncv": _BASIS_SIZE, "tol": 1e-12, "maxiter": 300}
+_MAX_SHIFTS = 8
 _LEAST_RESOLVED_GAP = 1e-12
 
 
@@ -81,12 +82,11 @@ def _outer_modes(
     start = np.random.default_rng(0).standard_normal(size)
     if is_symmetric and topology.width(generator) <= methods.NARROW:
         # A narrow chain mixes slowly, so both ends of its spectrum are crowded: invert there.
-        near = partial(linalg.eigsh, generator.tocsc(), v0=start, **_ARPACK)
-        values, vectors = near(2, sigma=1e-13 * fastest)
-        if chain.is_continuous or 2 * fastest - 1 <= 1 + values.min():
-            return values, vectors
-        lowest, its_vector = near(1, sigma=-2 * fastest * (1 + 1e-13))
-        return np.append(values, lowest), np.hstack([vectors, its_vector])
+        modes = [(0.0, np.zeros(size)), _crowded_mode(generator, 1e-13 * fastest, 2, start)]
+        if not chain.is_continuous and 2 * fastest - 1 > 1 + modes[1][0]:
+            modes.append(_crowded_mode(generator, -2 * fastest * (1 + 1e-13), 1, start))
+        values, vectors = map(np.array, zip(*modes, strict=True))
+        return values, vectors.T
     # ARPACK's tolerance is relative, so the eigenvalues sought are moved from 0 to about 1.
     shift = 2 * fastest if chain.is_continuous else 1
     solve = partial(linalg.eigsh, k=2) if is_symmetric else partial(linalg.eigs, k=5)
@@ -95,3 +95,24 @@ def _outer_modes(
         generator + shift * sparse.eye_array(size), which=which, v0=start, **_ARPACK
     )
     return values - shift, vectors
+
+
+def _crowded_mode(
+    symmetric: Matrix, shift: float, rank: int, start: np.ndarray
+) -> tuple[float, np.ndarray]:
+    """The ``rank``-th nearest mode to a shift outside the spectrum.
+
+    A queue with drift has its eigenvalues in a crowd far from 0. The shift closes in on the edge
+    of the crowd until it can tell them apart.
+    """
+    near = partial(linalg.eigsh, symmetric.tocsc(), v0=start, **_ARPACK)
+    for _ in range(_MAX_SHIFTS):
+        try:
+            values, vectors = near(rank, sigma=shift, maxiter=2)
+        except linalg.ArpackNoConvergence:
+            values, _ = near(rank, sigma=shift, tol=1e-4)
+            shift, rank = shift + 0.99 * max(values - shift, key=abs), 1
+        else:
+            vector = vectors[:, np.abs(values - shift).argmax()]
+            return vector @ (symmetric @ vector), vector
+    raise Unsolved

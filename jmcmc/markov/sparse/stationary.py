@@ -3,12 +3,11 @@
 import numpy as np
 
 from jmcmc.markov.chain import Chain, Mask, SparseChain
-from jmcmc.markov.sparse import methods, reversible, topology
+from jmcmc.markov.sparse import methods, power, reversible, topology
 from jmcmc.markov.sparse.bridge import Unsolved
 from jmcmc.markov.sparse.system import System, remember
 from jmcmc.markov.sparse.topology import Matrix
 
-_MAX_ITERATIONS = 400
 _LEAST_ANCHOR_SHARE = 1e-2
 
 
@@ -48,8 +47,8 @@ def _solve(
     if balance is not None and guess is not None and balance.misfit <= 64 * rounding:
         return guess, None
     # A small chain is factorised, which gets even its least probabilities right.
-    iterated, is_verified = _iterate(rates, _MAX_ITERATIONS if size > methods.NARROW else 8)
-    if is_verified and size > methods.NARROW:
+    iterated, has_converged = power.iterate(rates)
+    if has_converged and size > methods.NARROW:
         return iterated, None
     root, is_closed = topology.classes_of(rates)
     if np.ptp(root[is_closed]) > 0:
@@ -74,33 +73,6 @@ def _anchored(chain: SparseChain, rates: Matrix, guess: np.ndarray) -> tuple[np.
     mass = system.occupation(departures, np.zeros(len(chain.values)))
     mass[anchor] = 1
     return _normalised(mass), system
-
-
-def _iterate(rates: Matrix, max_iterations: int) -> tuple[np.ndarray, bool]:
-    """Power iteration on the chain of jumps, and whether it converged and forgot its start.
-
-    Beside it runs the difference from a random second start. That cannot shrink while some
-    well keeps the mass it began with, however still the iteration looks.
-    """
-    size, exits = rates.shape[0], topology.exit_rates(rates)
-    if not exits.all():
-        return 1.0 * (exits == 0), False
-    mass = np.full(size, 1 / size)
-    gap = np.random.default_rng(0).standard_normal(size)
-    gap = (gap - gap.mean()) / (size * exits)
-    arrive, holding, changes, distance = rates.T, 1 / exits, [], 1.0
-    for done in range(1, max_iterations + 1):
-        previous, mass = mass, _normalised((arrive @ mass) * holding)
-        changes.append(np.abs(mass - previous).sum())
-        if distance > 1e-11:
-            flux = arrive @ gap
-            gap, distance = flux * holding, np.abs(flux).sum()
-        if changes[-1] < 1e-12 and distance <= 1e-11:
-            return mass, True
-        # Give up early on a rate of convergence that cannot get there in time.
-        if done >= 24 and changes[-1] > max(1e-12, 0.6 * changes[-9]):
-            return mass + previous, False
-    return mass, False
 
 
 def _normalised(mass: np.ndarray) -> np.ndarray:

@@ -1,0 +1,151 @@
+"""Finite chains beside QuantEcon, NumPy and SciPy, in float64.
+
+Run ``python -m benchmarks.markov [dense] [small] [sparse] [simulate]``.
+"""
+
+import sys
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from scipy import sparse
+from scipy.sparse import linalg
+
+from benchmarks import markov_chains
+from benchmarks.timing import first_and_repeated, print_table, print_target
+from jmcmc import markov
+
+
+def seconds(function, *args, repeats=9):
+    return first_and_repeated(function, *args, repeats=repeats)[1]
+
+
+def random_chains(*shape):
+    weights = np.random.default_rng(0).random((*shape, shape[-1]))
+    return weights / weights.sum(-1, keepdims=True)
+
+
+def plain_lu(P):
+    size = P.shape[-1]
+    return np.linalg.solve(np.swapaxes(np.eye(size) - P + 1, -1, -2), np.ones(size))
+
+
+def mean_state(P):
+    return markov.stationary(P) @ jnp.arange(len(P), dtype=P.dtype)
+
+
+def dense():
+    from quantecon import gth_solve
+
+    def row(size):
+        P = random_chains(size)
+        on_device = jnp.asarray(P)
+        first, value = first_and_repeated(markov.stationary, on_device, repeats=9)
+        both = first_and_repeated(jax.jit(jax.value_and_grad(mean_state)), on_device, repeats=9)
+        return size, value, seconds(gth_solve, P), seconds(plain_lu, P), both[1], first, both[0]
+
+    header = ["states", "jmcmc", "QuantEcon", "LU", "with gradient", "first", "first gradient"]
+    for size, value, peer, lu, both, *firsts in print_table(header, map(row, (512, 1000, 2048))):
+        print_target(f"{size} states, against QuantEcon", peer / value, 5)
+        print_target(f"{size} states, against LU", lu / value, 0.6)
+        print_target(f"{size} states, value over value and gradient", value / both, 1 / 2.5)
+        print_target(f"{size} states, 6 s over the first call", 6 / max(firsts), 1)
+
+
+def small():
+    def row(shape):
+        P = random_chains(*shape)
+        calls = markov.stationary, jax.value_and_grad(mean_state)
+        value, both = (seconds(jax.jit(jax.vmap(f)), jnp.asarray(P), repeats=30) for f in calls)
+        return shape, value, seconds(plain_lu, P), both
+
+    header = ["chains, states", "jmcmc", "NumPy", "with gradient"]
+    rows = print_table(header, map(row, [(10_000, 8), (1_000, 32)]))
+    print_target("10,000 chains, against NumPy", rows[0][2] / rows[0][1], 2)
+    P = jnp.asarray(random_chains(8))
+    ours = seconds(markov.stationary, P, repeats=2000)
+    theirs = seconds(jnp.linalg.solve, P, P[0], repeats=2000)
+    print(f"One eager call on 8 states: {ours:.2g} s, and {theirs:.2g} s for jnp.linalg.solve")
+    print_target("An eager call, against jnp.linalg.solve", theirs / ours, 0.5)
+
+
+def superlu(P):
+    """With the likeliest state known to be 0, no pivoting, and the best ordering."""
+    matrix = (sparse.eye_array(P.shape[0], format="csr") - P)[1:, 1:].T
+    factors = linalg.splu(matrix, "MMD_AT_PLUS_A", 0, options={"SymmetricMode": True})
+    return np.append(1.0, factors.solve(P[[0]].toarray()[0, 1:]))
+
+
+def arpack(P):
+    return linalg.eigs(P.T, 1, v0=np.ones(P.shape[0]), ncv=12, tol=1e-12)[1][:, 0].real
+
+
+def bicgstab(P):
+    start = np.full(P.shape[0], 1 / P.shape[0])
+    operator = linalg.LinearOperator(P.shape, lambda x: x - x @ P + start * x.sum(), dtype=float)
+    return linalg.bicgstab(operator, start, start, rtol=1e-11)[0]
+
+
+def power_iteration(P):
+    mass = np.full(P.shape[0], 1 / P.shape[0])
+    for _ in range(1000):
+        previous, mass = mass, mass @ P
+        if np.abs(mass - previous).sum() < 1e-11:
+            break
+    return mass
+
+
+def large_sparse():
+    cases = [
+        ("birth-death", partial(markov_chains.birth_death, 10**6), [superlu], 2),
+        ("tandem queue", partial(markov_chains.tandem_queue, 316), [superlu], 1),
+        (
+            "random graph",
+            partial(markov_chains.random_graph, 10**6),
+            [bicgstab, power_iteration],
+            1,
+        ),
+        ("Ising", partial(markov_chains.ising, 4, 2.0), [power_iteration], 0),
+    ]
+    for name, build, peers, target in cases:
+        P, exact = build()
+
+        def row(solve, P=P, exact=exact):
+            results = []
+            time = seconds(lambda: results.append(np.asarray(solve(P))), repeats=3)
+            return solve.__name__, time, np.abs(results[0] / results[0].sum() - exact).sum()
+
+        ours, *others = print_table(
+            [name, "seconds", "L1 error"], map(row, [markov.stationary, *peers])
+        )
+        if target:
+            print_target(name, min(other[1] for other in others) / ours[1], target)
+
+
+def simulate():
+    from quantecon import MarkovChain
+
+    def row(case):
+        size, paths, steps = case
+        P, start = random_chains(size), np.zeros(paths, int)
+        ours = seconds(markov.simulate, jax.random.key(0), P, start, steps)
+        rng = np.random.default_rng(0)
+        return (
+            *case,
+            ours,
+            seconds(lambda: MarkovChain(P).simulate_indices(steps + 1, start[()], None, rng)),
+        )
+
+    cases = [(size, *shape) for size in (10, 100, 1000) for shape in [((), 10**6), (10**4, 1000)]]
+    for *case, ours, peer in print_table(
+        ["states", "paths", "steps", "jmcmc", "QuantEcon"], map(row, cases)
+    ):
+        print_target(f"simulate {case}", peer / ours, 2)
+
+
+if __name__ == "__main__":
+    jax.config.update("jax_enable_x64", True)
+    parts = {"dense": dense, "small": small, "sparse": large_sparse, "simulate": simulate}
+    for part in sys.argv[1:] or parts:
+        parts[part]()

@@ -1,0 +1,72 @@
+"""Power iteration on the chain of jumps, for large chains that mix quickly.
+
+Products run in float32, which halves their memory traffic, on residuals found in float64.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+from scipy import sparse
+
+from jmcmc.markov.sparse import topology
+from jmcmc.markov.sparse.topology import Matrix
+
+_TOLERANCE = 3e-12
+_MAX_ROUNDS = 6
+_FLOAT32_GAIN = 1e-6
+_STEPS_TO_HALVE = 16
+
+
+def iterate(rates: Matrix) -> tuple[np.ndarray, bool]:
+    """A guess at the stationary distribution, and whether it is verified."""
+    size, exits = rates.shape[0], topology.exit_rates(rates)
+    if not exits.all():
+        return 1.0 * (exits == 0), False
+    chances = np.divide(rates.data, np.repeat(exits, np.diff(rates.indptr)), dtype=np.float64)
+    jumps = sparse.csr_array((chances.astype(np.float32), rates.indices, rates.indptr), rates.shape)
+    mass = np.full(size, 1 / size)
+    for _ in range(_MAX_ROUNDS):
+        residual = mass @ rates - mass * exits
+        error = np.abs(residual / exits).sum()
+        if error < _TOLERANCE:
+            return mass, _forgets_its_start(jumps)
+        scale = np.abs(residual).max()
+        goal = max(_FLOAT32_GAIN, _TOLERANCE / error / 2)
+        total, is_converging = _sum_of_powers(jumps.T, (residual / scale).astype(np.float32), goal)
+        mass = np.maximum(mass + total * scale / exits, 0)
+        mass /= mass.sum()
+        if not is_converging:
+            break
+    return mass, False
+
+
+def _sum_of_powers(matrix: Matrix, term: np.ndarray, goal: float) -> tuple[np.ndarray, bool]:
+    total = np.zeros_like(term)
+
+    def add(term: np.ndarray) -> np.ndarray:
+        total[:] += term
+        return matrix @ term
+
+    return total, _shrinks(add, term, lambda term: np.abs(term).sum(), goal)
+
+
+def _forgets_its_start(jumps: Matrix) -> bool:
+    """Whether the expectation of a random function ceases to depend on the starting state.
+
+    A small residual proves nothing: a well that is rarely left keeps whatever mass it began with.
+    It also keeps its own mean of the function, which differs from the rest by about 1/√n or more.
+    """
+    size = jumps.shape[0]
+    values = np.random.default_rng(0).random(size, np.float32)
+    return _shrinks(lambda values: jumps @ (values - values[0]), values, np.ptp, 3e-6 / size**0.5)
+
+
+def _shrinks(step: Callable, vector: np.ndarray, norm: Callable, goal: float) -> bool:
+    """Whether repeated steps shrink ``vector`` by ``goal``, giving up once they are too slow."""
+    norms = [float(norm(vector))]
+    while norms[-1] > goal * norms[0]:
+        if len(norms) > _STEPS_TO_HALVE and not norms[-1] < 0.5 * norms[-_STEPS_TO_HALVE]:
+            return False
+        vector = step(vector)
+        norms.append(float(norm(vector)))
+    return norms[-1] >= 0

@@ -1,0 +1,88 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import sparse
+
+from benchmarks import markov_chains
+from jmcmc import markov
+from jmcmc.markov.sparse import methods
+from tests.markov.chains import SIZE, Exact, as_sparse, assert_close, awkward
+
+pytestmark = pytest.mark.usefixtures("x64")
+
+
+def two_graphs(size, coupling):
+    """Two random graphs, with one edge each way that makes the second twice as heavy."""
+    P, mass = markov_chains.random_graph(size)
+    weights = sparse.block_diag([P - sparse.diags_array(P.diagonal())] * 2, "lil") / 2
+    weights[0, size], weights[size, 0] = 2 * coupling, coupling
+    return markov_chains.complete(weights.tocsr()), np.concatenate([mass, 2 * mass]) / 3
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: markov_chains.birth_death(100_000),
+        lambda: markov_chains.tandem_queue(70),
+        lambda: markov_chains.random_graph(20_000),
+        lambda: markov_chains.ising(4, 2.0),
+        lambda: two_graphs(20_000, 0.1),
+        lambda: two_graphs(400, 1e-18),
+    ],
+    ids=["birth-death", "tandem", "random", "metastable", "bottleneck", "stiff"],
+)
+def test_large_chains(build):
+    P, exact = build()
+    assert np.abs(np.asarray(markov.stationary(P)) - exact).sum() < 1e-10
+
+
+def test_a_solve_that_cannot_be_verified_is_an_error(monkeypatch):
+    monkeypatch.setattr(methods, "_MAX_ENTRIES", 10**5)
+    P, _ = two_graphs(10_000, 1e-15)
+    with pytest.raises(ValueError, match="did not converge"):
+        markov.stationary(P)
+
+
+def test_gradients_match_exact_arithmetic():
+    f = np.cos(np.arange(SIZE))
+    gradient = jax.jit(jax.grad(lambda P: markov.stationary(as_sparse(P)) @ f))
+    for name, P in awkward().items():
+        assert_close(gradient(P), Exact(P).stationary_gradient(f), 1e-10, 1e-60, name)
+
+
+@pytest.mark.parametrize(
+    "chain", [markov_chains.tandem_queue(40), markov_chains.random_graph(8_000)]
+)
+def test_derivatives_of_large_chains_under_vmap(chain):
+    """Speeding up the even states by e^t divides their weights by as much."""
+    P, mass = chain
+    entries, is_even = (P - sparse.eye_array(len(mass))).tocoo(), np.arange(len(mass)) % 2 == 0
+
+    def share(t):
+        scaled = entries.data * jnp.exp(t * is_even[entries.row])
+        rates = markov.Rates(markov.Sparse(entries.row, entries.col, scaled, len(mass)))
+        return markov.stationary(rates) @ is_even
+
+    def exact(t):
+        return 1 / (1 + jnp.exp(t) * mass[~is_even].sum() / mass[is_even].sum())
+
+    def derivatives(function):
+        return jax.jit(jax.vmap(jax.value_and_grad(jax.grad(function))))(np.array([0.0, 0.5]))
+
+    assert_close(derivatives(share), derivatives(exact), 0, 1e-10)
+
+
+def test_mean_time_to_cross_a_long_path():
+    size = 50_000
+    P = markov_chains.complete(sparse.diags_array([0.5, 0.5], offsets=[1, -1], shape=(size, size)))
+    states = np.arange(size, dtype=float)
+    assert_close(
+        markov.hitting_times(P, size - 1), size * (size - 1) - states * (states + 1), 1e-12
+    )
+
+
+def test_a_bad_traced_chain_gives_nan():
+    solve = jax.jit(lambda cols: markov.stationary(markov.Sparse([0, 1], cols, [1.0, 1.0], 2)))
+    assert_close(solve(np.array([1, 0])), [0.5, 0.5], 0)
+    assert np.isnan(solve(np.array([1, 7]))).all() and np.isnan(solve(np.array([0, 1]))).all()

@@ -1,0 +1,99 @@
+import jax
+import jax.numpy as jnp
+import mpmath
+import numpy as np
+import optax
+import pytest
+from scipy import sparse
+
+from jmcmc import markov
+from tests.markov.chains import (
+    SIZE,
+    Exact,
+    as_rates,
+    as_sparse,
+    assert_close,
+    birth_death,
+    clusters,
+    complete,
+    periodic,
+    random_chain,
+    two_closed_classes,
+)
+
+value_and_gradient = jax.jit(jax.value_and_grad(markov.spectral_gap))
+
+
+def numpy_gap(P):
+    return 1 - np.sort(np.abs(np.linalg.eigvals(P)))[-2]
+
+
+def test_values_and_gradients(x64):
+    flipping = 0.9 * periodic(2) + 0.1 * random_chain()
+    for P in (random_chain(), random_chain(density=0.2), birth_death(0.1, 0.4), flipping):
+        direction = 1e-6 * (random_chain(seed=1) - np.eye(SIZE))
+        change = (numpy_gap(P + direction) - numpy_gap(P - direction)) / 2
+        sparse_result = jax.value_and_grad(lambda P: markov.spectral_gap(as_sparse(P)))(P)
+        for gap, slopes in (value_and_gradient(P), sparse_result):
+            assert_close(gap, numpy_gap(P), 1e-11)
+            assert_close((slopes * direction).sum(), change, 1e-4)
+
+
+def test_chains_that_never_mix_have_no_gap(x64):
+    for P in (periodic(3), two_closed_classes(), np.eye(SIZE), np.roll(np.eye(SIZE), 1, 1)):
+        assert value_and_gradient(P)[0] == markov.spectral_gap(as_sparse(P)) == 0
+    assert np.isnan(value_and_gradient(2 * random_chain())[0])
+
+
+def test_a_tiny_gap_keeps_its_digits(x64):
+    P = clusters(1e-14)
+    values = mpmath.eig(mpmath.matrix(Exact(P).generator.tolist()), right=False)
+    gap, slopes = value_and_gradient(P)
+    assert_close(gap, sorted(1 - abs(1 + value) for value in values)[1], 1e-11)
+    assert_close((slopes * P).sum(), gap, 1e-9)  # Halving every move halves the gap.
+
+
+@pytest.mark.parametrize("size", [SIZE, 5_000])
+def test_a_queue_with_drift(size, x64):
+    """Its eigenvalues are too ill-conditioned to find without symmetrising."""
+    weights = sparse.diags_array([1e-4, 0.5], offsets=[1, -1], shape=(size, size))
+    P = weights + sparse.diags_array(1 - weights.sum(1))
+    expected = 0.5001 - 2 * np.sqrt(5e-5) * np.cos(np.pi / size)
+    if size == SIZE:
+        assert_close(value_and_gradient(P.toarray())[0], expected, 1e-13)
+        P = as_rates(P.toarray())
+    assert_close(markov.spectral_gap(P), expected, 1e-9)
+
+
+def test_large_sparse_chains():
+    P = complete(0.5 * random_chain(150, density=0.03))
+    assert_close(markov.spectral_gap(sparse.csr_array(P)), numpy_gap(P), 1e-5)
+    assert_close(
+        markov.spectral_gap(sparse.csr_array(birth_death(0.5, 0.5, 300))),
+        1 - np.cos(np.pi / 300),
+        1e-5,
+    )
+
+
+def test_second_derivatives(x64):
+    P, direction = random_chain(), random_chain(seed=1) - np.eye(SIZE)
+    change = jax.jvp(lambda P: value_and_gradient(P)[1], (P,), (direction,))[1]
+    after, before = (value_and_gradient(P + step * direction)[1] for step in (1e-6, -1e-6))
+    assert_close(change, (after - before) / 2e-6, 1e-5, 1e-6)
+
+
+def test_optax_finds_the_fastest_mixing_chain_on_a_path():
+    def loss(logits):
+        moves = jnp.diag(jax.nn.sigmoid(logits) / 2, 1)
+        return -markov.spectral_gap(moves + moves.T + jnp.diag(1 - (moves + moves.T).sum(1)))
+
+    optimizer = optax.adam(0.3, b2=0.9)
+
+    def step(carry, _):
+        value, slopes = jax.value_and_grad(loss)(carry[0])
+        updates, state = optimizer.update(slopes, carry[1])
+        return (carry[0] + updates, state), -value
+
+    logits = np.linspace(-2, 1, SIZE - 1, dtype=np.float32)
+    gaps = jax.lax.scan(step, (logits, optimizer.init(logits)), length=100)[1]
+    assert_close(gaps[-1], 1 - np.cos(np.pi / SIZE), 1e-3)
