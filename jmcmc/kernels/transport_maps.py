@@ -10,12 +10,13 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from jmcmc.core.arrays import matmul
+from jmcmc.core.arrays import cast_like, matmul, replace, select
 from jmcmc.core.inputs import as_count, as_key
 from jmcmc.core.target import Scalar
 from jmcmc.kernels.euclidean import Vector
 
-_MAX_LOG_STRETCH = 4.0
+_MAX_INPUT = 5.0
+_MAX_LOG_STRETCH = 12.0
 
 
 class InvertibleMap(eqx.Module):
@@ -40,18 +41,24 @@ class InvertibleMap(eqx.Module):
 
 
 class _Layer(NamedTuple):
-    """A network that reads some coordinates, and shifts and stretches the others."""
+    """A network that reads some coordinates, and shifts and stretches the others.
+
+    Few draws reach the tails, so there the network should be simple. It is a linear map, which
+    straightens a funnel, plus squares, which straighten a banana, plus bounded units for the rest.
+    """
 
     input_weights: Float[Array, "dimension width"]
     input_biases: Float[Array, " width"]
-    output_weights: Float[Array, "width 2*dimension"]
+    output_weights: Float[Array, "dimension+width 2*dimension"]
 
     def __call__(self, vector: Vector, is_read: Array) -> tuple[Vector, Vector]:
-        hidden = jax.nn.elu(matmul(vector * is_read, self.input_weights) + self.input_biases)
-        # The division lets one learning rate suit every width.
-        outputs = matmul(hidden, self.output_weights) / len(hidden) ** 0.5
-        shift, raw = outputs.reshape(2, -1) * ~is_read
-        return shift, _MAX_LOG_STRETCH * jnp.tanh(raw / _MAX_LOG_STRETCH)
+        read = jnp.clip(vector, -_MAX_INPUT, _MAX_INPUT) * is_read
+        hidden = matmul(read, self.input_weights) + self.input_biases
+        units = jnp.where(np.arange(len(hidden)) % 2, hidden**2 / 2, jnp.tanh(hidden))
+        # The divisions let one learning rate suit every size.
+        features = jnp.concatenate([read / len(read) ** 0.5, units / len(units)])
+        shift, log_stretch = matmul(features, self.output_weights).reshape(2, -1) * ~is_read
+        return shift, jnp.clip(log_stretch, -_MAX_LOG_STRETCH, _MAX_LOG_STRETCH)
 
 
 class CouplingFlow(InvertibleMap):
@@ -81,7 +88,7 @@ class CouplingFlow(InvertibleMap):
             num_layers = 2 * _num_bits(dimension)
         num_layers = as_count("num_layers", num_layers)
         normal = jax.random.normal(as_key(key), (num_layers, dimension + 1, width))
-        zeros = jnp.zeros((num_layers, width, 2 * dimension))
+        zeros = jnp.zeros((num_layers, dimension + width, 2 * dimension))
         self.layers = _Layer(normal[:, 1:] * (2 / dimension) ** 0.5, normal[:, 0], zeros)
         self.shift = self.log_scale = jnp.zeros(dimension)
 
@@ -111,6 +118,14 @@ class CouplingFlow(InvertibleMap):
         latent, log_dets = jax.lax.scan(undo, vector, stack, reverse=True)
         return latent, -log_dets.sum() - self.log_scale.sum()
 
+    def standardised(self, coordinates: Float[Array, "chains dimension"]) -> "CouplingFlow":
+        """With the mean and the spread of these points, unless the flow has been trained."""
+        offsets = coordinates - coordinates[0]  # Exactly zero where no chain has moved.
+        spread = offsets.std(0)
+        log_scale = jnp.where(spread > 0, jnp.log(spread), self.log_scale)
+        fitted = replace(self, shift=coordinates[0] + offsets.mean(0), log_scale=log_scale)
+        return select(self.layers.output_weights.any(), self, cast_like(fitted, self))
+
     def _stack(self, vector: Vector) -> tuple[_Layer, np.ndarray]:
         """Each layer splits the coordinates by one bit of their indices, so all pairs get split."""
         num_layers, dimension, _ = self.layers.input_weights.shape
@@ -121,7 +136,9 @@ class CouplingFlow(InvertibleMap):
             )
         layer = np.arange(num_layers)[:, None]
         bits = np.arange(dimension) >> (layer // 2 % _num_bits(dimension))
-        return self.layers, bits % 2 == layer % 2
+        # The layers' effects add up, so this lets one learning rate suit every depth.
+        weights = self.layers.output_weights * (2 / num_layers)
+        return self.layers._replace(output_weights=weights), bits % 2 == layer % 2
 
 
 def _num_bits(dimension: int) -> int:

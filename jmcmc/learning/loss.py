@@ -10,15 +10,16 @@ from jax import Array
 from jax.lax import stop_gradient
 from jaxtyping import PyTree
 
-from jmcmc.core.arrays import replace, spoil
+from jmcmc.core.arrays import replace, select, spoil
 from jmcmc.core.inputs import as_array_tree, as_key, require_callable
 from jmcmc.core.staging import shape_of, stage
 from jmcmc.core.target import LogDensity, Scalar, stage_target
-from jmcmc.kernels.base import Kernel, State, as_kernel
+from jmcmc.kernels.base import Kernel, State, as_kernel, infos_in
+from jmcmc.kernels.euclidean import EuclideanState
 from jmcmc.kernels.transport import Transport
 from jmcmc.kernels.transport_maps import InvertibleMap
 from jmcmc.learning.moves import for_each_chain, make_moves
-from jmcmc.learning.objectives import Moves, speed_measure
+from jmcmc.learning.objectives import Moves, flattened, speed_measure
 from jmcmc.learning.parameters import check_ties, split_parameters, tie
 
 Objective = Callable[[Moves], Scalar]
@@ -33,6 +34,7 @@ class Assessment(NamedTuple):
     acceptance: Scalar
     states: State
     """After the transition."""
+    info: PyTree
 
 
 def assess(
@@ -43,20 +45,20 @@ def assess(
     parameters, rest = split_parameters(kernel)
 
     def loss(parameters: PyTree) -> tuple[Scalar, tuple]:
-        moves, advanced = make_moves(keys, eqx.combine(parameters, rest), target, states)
+        moves, *outcome = make_moves(keys, eqx.combine(parameters, rest), target, states)
         value = objective(moves)
         if jnp.shape(value) != ():
             raise ValueError(
                 f"objective must return a scalar, but it returned shape {jnp.shape(value)}. "
                 "Average over chains with moves.mean."
             )
-        return -value, (-value, jnp.exp(moves.log_acceptance), advanced)
+        return -value, (-value, jnp.exp(moves.log_acceptance), *outcome)
 
     try:
-        gradient, (value, acceptance, advanced) = jax.grad(loss, has_aux=True)(parameters)
+        gradient, (value, *others) = jax.grad(loss, has_aux=True)(parameters)
     except ValueError:  # A trajectory whose length varies can be differentiated only forwards.
-        gradient, (value, acceptance, advanced) = jax.jacfwd(loss, has_aux=True)(parameters)
-    return Assessment(value, tie(_finite(gradient)), acceptance, advanced)
+        gradient, (value, *others) = jax.jacfwd(loss, has_aux=True)(parameters)
+    return Assessment(value, tie(_finite(gradient)), *others)
 
 
 def _assess_transport(
@@ -67,16 +69,33 @@ def _assess_transport(
     latents = refresh(states).latent
     latent_target = kernel.latent_target(target, shape_of(states.position, leading_axes=1))
     inner = assess(keys, kernel.kernel, latent_target, latents, objective)
-    advanced = jax.vmap(latent_target.state)(inner.states)
-    coordinates = latent_target.chart.coordinates(advanced.position)
+    coordinates = latent_target.chart.coordinates(states.position)
+    scores, trust = _scores(latents, inner.info)
 
-    def cross_entropy(map: InvertibleMap) -> Scalar:
-        latents, log_dets = jax.vmap(map.inverse_and_log_det)(coordinates)
-        return jnp.mean((latents**2).sum(1) / 2 - log_dets)
+    def cross_entropy(map: InvertibleMap) -> tuple[Scalar, Scalar]:
+        points, log_dets = jax.vmap(map.inverse_and_log_det)(coordinates)
+        value = jnp.mean((points**2).sum(1) / 2 - log_dets)
+        # By Stein's identity this has a mean gradient of zero. It cancels all the noise in the
+        # gradient of a perfect fit, which can therefore be reached.
+        control = jnp.mean((scores * points).sum(1) + log_dets)
+        return value + trust * control, value
 
-    value, gradient = eqx.filter_value_and_grad(cross_entropy)(kernel.map)
+    gradient, value = eqx.filter_grad(cross_entropy, has_aux=True)(kernel.map)
     gradient = replace(kernel, kernel=inner.gradient, map=_finite(gradient))
-    return Assessment(inner.loss + value, gradient, inner.acceptance, advanced)
+    advanced = jax.vmap(latent_target.state)(inner.states)
+    # A poor map may overflow at a chain's position, which must not be lost for that.
+    is_kept = jnp.isfinite(flattened(advanced.position)).all(1)
+    advanced = select(is_kept, advanced, states)
+    return Assessment(inner.loss + value, gradient, inner.acceptance, advanced, inner.info)
+
+
+def _scores(latents: State, info: PyTree) -> tuple[Any, Any]:
+    """The latent target's gradients, and a weight for them: 1 if it is a standard normal."""
+    if not isinstance(latents, EuclideanState) or latents.point.gradient is None:
+        return 0, 0
+    scores, (info,) = latents.point.gradient, infos_in(info)
+    has_wall = (info.is_outside | info.is_nan).any()
+    return scores, ~has_wall / (1 + jnp.mean((scores + latents.position) ** 2))
 
 
 def _finite(gradient: PyTree) -> PyTree:
@@ -144,7 +163,7 @@ def tuning_loss(
     def evaluate(key: Array, parameters: PyTree, target: LogDensity, positions: PyTree) -> tuple:
         kernel, keys = eqx.combine(parameters, rest), jax.random.split(key, num_chains + 1)
         states = start_chains(keys[0], kernel, target, positions)
-        loss, gradient, _, states = assess(keys[1:], kernel, target, states, objective)
+        loss, gradient, _, states, _ = assess(keys[1:], kernel, target, states, objective)
         is_valid = jnp.isfinite(jax.vmap(target)(positions)).all()
         return spoil((loss, gradient), is_valid), states.position
 

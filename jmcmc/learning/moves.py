@@ -6,7 +6,7 @@ that gives its density, by its score, which holds for mixtures, discrete states 
 
 import math
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,12 +20,13 @@ from jmcmc.core.target import LogDensity, Scalar
 from jmcmc.kernels.accept import accept_or_reject
 from jmcmc.kernels.base import CHAIN_AXIS, Info, Kernel, State, infos_in
 from jmcmc.kernels.euclidean import EuclideanKernel
+from jmcmc.kernels.gibbs import RandomScan
 from jmcmc.kernels.metropolis import Metropolis, conform
+from jmcmc.kernels.nuts import NUTS
 from jmcmc.kernels.proposals import Independent
-from jmcmc.kernels.trajectory import TrajectoryKernel
 from jmcmc.learning.integrand import take
 from jmcmc.learning.objectives import Moves, flattened
-from jmcmc.learning.parameters import HAS_DENSITY, mean_log_step
+from jmcmc.learning.parameters import COMPOSITE, HAS_DENSITY, mean_log_step
 
 _TINY = 1e-30
 _LOG_IMPOSSIBLE = -1e9
@@ -34,58 +35,81 @@ _CHAINS_FOR_EACH_DIMENSION = 4
 for_each_chain = partial(jax.vmap, axis_name=CHAIN_AXIS)
 
 
-def make_moves(
-    keys: Array, kernel: Kernel, target: LogDensity, states: State
-) -> tuple[Moves, State]:
-    """The moves of one transition, and the states after it."""
+class Transition(NamedTuple):
+    moves: Moves
+    states: State
+    """After it."""
+    info: PyTree
+
+
+def make_moves(keys: Array, kernel: Kernel, target: LogDensity, states: State) -> Transition:
     if isinstance(kernel, Metropolis):
         return _proposal_moves(keys, kernel, target, states)
     return _kernel_moves(keys, kernel, target, states)
 
 
-def _kernel_moves(
-    keys: Array, kernel: Kernel, target: LogDensity, states: State
-) -> tuple[Moves, State]:
+def _kernel_moves(keys: Array, kernel: Kernel, target: LogDensity, states: State) -> Transition:
     """For any kernel, from what its ``Info`` says of each accept step."""
     is_euclidean = isinstance(kernel, EuclideanKernel)
 
-    def step(kernel: Kernel, key: Array, state: State) -> tuple[State, Info]:
+    def step(kernel: Kernel, key: Array, state: State) -> tuple[State, PyTree]:
         if not is_euclidean:  # Its caches may depend on its parameters.
             state = kernel.refresh(target, state, state.position)
-        state, info = kernel.step(key, target, state)
-        if not (infos := infos_in(info)):
-            raise TypeError(
-                "To be tuned, a kernel's step must return a jmcmc.Info, which gives the "
-                "probability of accepting. Or wrap a proposal in jmcmc.Metropolis."
-            )
-        return state, jax.tree.map(lambda *parts: jnp.hstack(list(map(jnp.ravel, parts))), *infos)
+        return kernel.step(key, target, state)
 
-    advanced, info = for_each_chain(partial(step, _frozen(kernel)))(keys, states)
+    advanced, report = for_each_chain(partial(step, _frozen(kernel)))(keys, states)
+    info = _merged(report)
     is_valid = ~(info.is_outside | info.is_nan | info.is_divergent).any(1)
     is_valid &= (info.acceptance_probability > 0).any(1)
     # Zero times the NaN derivative of an invalid proposal is NaN, so a valid one stands in for it.
     stand_ins = jnp.where(is_valid, np.arange(len(keys)), is_valid.argmax())
     guarded = _frozen(kernel, unless=is_valid.any())
-    moved, info = for_each_chain(partial(step, guarded))(*take((keys, states), stand_ins))
+    moved, repeated = for_each_chain(partial(step, guarded))(*take((keys, states), stand_ins))
+    info = _merged(repeated)
 
     before, after = states.position, select(is_valid, moved.position, advanced.position)
     chances = jnp.where(is_valid[:, None], info.acceptance_probability, 0)
-    weights = _decision_weights(chances, info.is_accepted).prod(1)
     log_acceptance = jnp.log(chances.mean() + _TINY)
+    weights = _decision_weights(chances, info.is_accepted).prod(1) * _scan_weights(kernel, report)
     dimension = states.point.coordinates.shape[1] if is_euclidean else flattened(before).shape[1]
-    is_one_step = not isinstance(kernel, TrajectoryKernel) or kernel.fixed_num_steps == 1
-    if isinstance(kernel, EuclideanKernel) and is_one_step:
-        entropy = mean_log_step(kernel, dimension)
+    if isinstance(kernel, NUTS):  # It goes as far at any step size, at a cost of 1 / step.
+        log_step = mean_log_step(kernel, dimension)
+        entropy, weights = log_step / 2, jnp.ones_like(weights)
+    elif isinstance(kernel, EuclideanKernel) and getattr(kernel, "fixed_num_steps", 1) == 1:
+        log_step = entropy = mean_log_step(kernel, dimension)
     else:
         entropy = _spread(before, after, weights) - log_acceptance / 2
+        log_step = kernel.log_step_size if isinstance(kernel, EuclideanKernel) else entropy
     moves = Moves(before, after, weights, log_acceptance, entropy, dimension)
-    step_size = kernel.log_step_size if isinstance(kernel, EuclideanKernel) else entropy
-    return _with_walls(moves, is_valid, entropy if is_one_step else step_size), advanced
+    return Transition(_with_walls(moves, is_valid, log_step), advanced, report)
+
+
+def _merged(report: PyTree) -> Info:
+    """With axes (chains, accept steps)."""
+    if not (infos := infos_in(report)):
+        raise TypeError(
+            "To be tuned, a kernel's step must return a jmcmc.Info, which gives the "
+            "probability of accepting. Or wrap a proposal in jmcmc.Metropolis."
+        )
+    return jax.tree.map(
+        lambda *parts: jnp.hstack([part.reshape(len(part), -1) for part in parts]), *infos
+    )
+
+
+def _scan_weights(kernel: Kernel, report: PyTree) -> Any:
+    """Ones, with the derivative of the chance of each choice that a ``RandomScan`` made."""
+    if not isinstance(kernel, COMPOSITE):
+        return 1
+    weights = math.prod(map(_scan_weights, kernel.kernels, report.blocks))
+    if isinstance(kernel, RandomScan):
+        log_chances = jax.nn.log_softmax(kernel.log_weights)[report.chosen]
+        weights *= jnp.exp(log_chances - stop_gradient(log_chances))
+    return weights
 
 
 def _proposal_moves(
     keys: Array, kernel: Metropolis, target: LogDensity, states: State
-) -> tuple[Moves, State]:
+) -> Transition:
     """For ``Metropolis``, whose proposals can be seen even when they are rejected."""
     proposal = kernel.proposal
     has_density = isinstance(proposal, HAS_DENSITY)
@@ -130,7 +154,7 @@ def _proposal_moves(
         entropy = _spread(states.position, drawn, weights)
     weights *= _decision_weights(info.acceptance_probability, info.is_accepted)
     moves = Moves(states.position, advanced.position, weights, log_acceptance, entropy, dimension)
-    return _with_walls(moves, is_valid, entropy), stop_gradient(advanced)
+    return Transition(_with_walls(moves, is_valid, entropy), *stop_gradient((advanced, info)))
 
 
 def _frozen(tree: PyTree, unless: Any = None) -> PyTree:

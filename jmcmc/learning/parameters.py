@@ -9,18 +9,36 @@ import numpy as np
 from jaxtyping import PyTree
 
 from jmcmc.adaptation.preconditioner import Dense, LowRank, Preconditioner
-from jmcmc.core.arrays import is_traced, matmul, replace, spoil, to_host
+from jmcmc.core.arrays import cast_like, is_traced, matmul, replace, spoil, to_host
+from jmcmc.core.chart import Chart
+from jmcmc.core.target import LogDensity
 from jmcmc.kernels.barker import Barker
-from jmcmc.kernels.base import Kernel
+from jmcmc.kernels.base import Kernel, infos_in
+from jmcmc.kernels.conditional import Conditional
 from jmcmc.kernels.euclidean import EuclideanKernel
+from jmcmc.kernels.gibbs import Gibbs, RandomScan
 from jmcmc.kernels.nuts import NUTS
 from jmcmc.kernels.proposals import Asymmetric, Independent
+from jmcmc.kernels.proposals.binary import InformedFlip
+from jmcmc.kernels.proposals.local import LocalProposal
+from jmcmc.kernels.pseudo_marginal import PseudoMarginal
 from jmcmc.kernels.random_walk import RandomWalk
+from jmcmc.kernels.sitewise import Sitewise
+from jmcmc.kernels.tempering import ParallelTempering
 from jmcmc.kernels.trajectory import TrajectoryKernel
+from jmcmc.kernels.transport import Transport
+from jmcmc.kernels.transport_maps import CouplingFlow
 
 HAS_ACCEPT_STEP = RandomWalk | TrajectoryKernel | Barker | NUTS
 """In other continuous kernels nothing opposes a longer step, so their parameters are left alone."""
 HAS_DENSITY = Asymmetric | Independent
+COMPOSITE = Gibbs | RandomScan
+
+_HOLDS_DATA = Conditional | Sitewise | LocalProposal
+"""Their arrays describe the target, so that changing them would make the chain wrong."""
+_LEFT_TO_WARMUP = InformedFlip | ParallelTempering | EuclideanKernel
+_FIRST_ACCEPTANCE = 0.5
+_MAX_RELATIVE_CHANGE = 0.03
 
 _UNTIED = (
     "A proposal's draw and logdensity must hold the same parameters, or tuning would make them "
@@ -31,19 +49,30 @@ _UNTIED = (
 
 def split_parameters(kernel: Kernel) -> tuple[PyTree, PyTree]:
     """The kernel with ``None`` for all but the leaves to tune, and the rest."""
-
-    def is_fixed(node: Any) -> bool:
-        return isinstance(node, EuclideanKernel) and not isinstance(node, HAS_ACCEPT_STEP)
-
-    is_tuned = jax.tree.map(eqx.is_inexact_array, kernel, is_leaf=is_fixed)
-    parameters, rest = eqx.partition(kernel, is_tuned)
+    parameters, rest = eqx.partition(kernel, _is_tuned(kernel))
     if not jax.tree.leaves(parameters):
         raise ValueError(
             f"The kernel, a {type(kernel).__name__}, has no parameters that a gradient can tune. "
             "A proposal must hold its weights as arrays in an Equinox module, not close over "
-            "them. Kernels with no accept step are tuned by the warm-up of jmcmc.sample."
+            "them. Other kernels are tuned by the warm-up of jmcmc.sample."
         )
     return parameters, rest
+
+
+def _is_tuned(node: Any, is_block: bool = False) -> PyTree:
+    """A prefix of ``node``, with booleans for leaves."""
+    if isinstance(node, HAS_ACCEPT_STEP):
+        # A composite is judged by its jumps, which for NUTS are as long at any step size.
+        return not (is_block and isinstance(node, NUTS))
+    if isinstance(node, _HOLDS_DATA | _LEFT_TO_WARMUP):
+        return False
+    if jax.tree_util.all_leaves([node]):
+        return eqx.is_inexact_array(node)
+    is_block |= isinstance(node, COMPOSITE)
+    children, structure = jax.tree.flatten(node, is_leaf=lambda child: child is not node)
+    return structure.unflatten(
+        None if child is None else _is_tuned(child, is_block) for child in children
+    )
 
 
 def _map_nodes(function: Any, kind: Any, tree: PyTree) -> PyTree:
@@ -87,43 +116,62 @@ def tie(gradient: PyTree) -> PyTree:
     return _map_nodes(share, HAS_DENSITY, gradient)
 
 
-def displace(parameters: PyTree, updates: PyTree) -> PyTree:
-    """Add the updates, except that a matrix M becomes about M (I + Δ).
+def displace(parameters: PyTree, updates: PyTree, gain: Any = 1) -> PyTree:
+    """Add ``gain`` × the updates. Those of a matrix or a flow's mean are in whitened coordinates.
 
-    A relative update acts in whitened coordinates, so one learning rate suits every covariance.
+    One learning rate then suits every target, whatever its scales and correlations.
     """
 
+    def add(old: Any, update: Any) -> Any:
+        return old + gain * update
+
     def move(old: Any, update: Any) -> Any:
-        if not isinstance(old, Preconditioner):
-            return (old + update).astype(old.dtype)
-        if isinstance(old.mixing, Dense):
-            return replace(old, mixing=Dense(_relative(old.mixing.matrix, update.mixing.matrix)))
-        moved = jax.tree.map(move, old, update)
-        if isinstance(old.mixing, LowRank):  # The directions must stay orthonormal.
+        moved = jax.tree.map(add, old, update)
+        if isinstance(old, CouplingFlow):
+            return replace(moved, shift=add(old.shift, jnp.exp(old.log_scale) * update.shift))
+        if isinstance(old, Preconditioner) and isinstance(old.mixing, Dense):
+            matrix = _relative(old.mixing.matrix, update.mixing.matrix, gain)
+            return replace(old, mixing=Dense(matrix))
+        if isinstance(old, Preconditioner) and isinstance(old.mixing, LowRank):
+            # The directions must stay orthonormal.
             return replace(moved, mixing=replace(moved.mixing, directions=old.mixing.directions))
         return moved
 
+    def is_special(node: Any) -> bool:
+        return isinstance(node, Preconditioner | CouplingFlow)
+
     # Averaging again guards against optimisers that are random, or that mask one copy.
-    return tie(
-        jax.tree.map(move, parameters, updates, is_leaf=lambda x: isinstance(x, Preconditioner))
-    )
+    return tie(cast_like(jax.tree.map(move, parameters, updates, is_leaf=is_special), parameters))
 
 
-def _relative(matrix: Any, update: Any) -> Any:
-    identity = np.eye(len(matrix), dtype=matrix.dtype)
-    # Noise in d² entries has a norm that grows like √d. Rotations would change nothing.
-    weights = identity + (1 - identity) / len(matrix) ** 0.5
-    change = (weights * (update + update.T) / 2).astype(matrix.dtype)
+def _relative(matrix: Any, update: Any, gain: Any) -> Any:
+    """M exp(Δ), for a symmetric Δ: rotating the noise would change nothing."""
+    change = update + update.T
+    # Noise in d² entries adds up, so the typical eigenvalue is capped.
+    change *= gain / jnp.sqrt(1 + (change**2).sum() / (len(matrix) * _MAX_RELATIVE_CHANGE**2))
     # These terms of the exponential are positive definite, so the result stays invertible.
-    return matmul(matrix, identity + change + matmul(change, change) / 2)
+    return matrix + matmul(matrix, change + matmul(change, change) / 2)
 
 
-def shift_step_sizes(parameters: PyTree, change: Any) -> PyTree:
-    def shift(kernel: Any) -> Any:
-        log_step_size = kernel.log_step_size + change.astype(kernel.log_step_size.dtype)
-        return replace(kernel, log_step_size=log_step_size)
+def rescale(parameters: PyTree, target: LogDensity, positions: PyTree, info: PyTree) -> PyTree:
+    """Find rough scales, without gradients: where nothing is accepted, those say nothing."""
+    if isinstance(parameters, Transport) and isinstance(parameters.map, CouplingFlow):
+        chart = Chart.of(target, jax.tree.map(lambda leaf: leaf[0], positions))
+        flow = parameters.map.standardised(chart.coordinates(positions))
+        parameters = replace(parameters, map=flow)
+    return _nudge_step_sizes(parameters, info)
 
-    return _map_nodes(shift, HAS_ACCEPT_STEP, parameters)
+
+def _nudge_step_sizes(kernel: Any, info: PyTree) -> Any:
+    if isinstance(kernel, COMPOSITE):
+        return replace(kernel, kernels=tuple(map(_nudge_step_sizes, kernel.kernels, info.blocks)))
+    if isinstance(kernel, Transport | PseudoMarginal):
+        return replace(kernel, kernel=_nudge_step_sizes(kernel.kernel, info))
+    if not isinstance(kernel, HAS_ACCEPT_STEP) or kernel.log_step_size is None:
+        return kernel
+    change = infos_in(info)[0].acceptance_probability.mean() - _FIRST_ACCEPTANCE
+    old = kernel.log_step_size
+    return replace(kernel, log_step_size=old + change.astype(old.dtype))
 
 
 def mean_log_step(kernel: EuclideanKernel, dimension: int) -> Any:

@@ -26,12 +26,11 @@ from jmcmc.learning.loss import (
     run_staged,
     start_chains,
 )
-from jmcmc.learning.parameters import check_ties, displace, shift_step_sizes, split_parameters
+from jmcmc.learning.parameters import check_ties, displace, rescale, split_parameters
 from jmcmc.sampling.starts import initial_positions
 
 _DEFAULT_NUM_CHAINS = 128
 _DEFAULT_LEARNING_RATE = 0.02
-_FIRST_ACCEPTANCE = 0.5
 _LEAST_ACCEPTANCE = 0.01
 
 _REFUSAL = (
@@ -166,15 +165,15 @@ class _Descent(NamedTuple):
                 displace(parameters, jax.tree.map(jnp.subtract, others, parameters))
             ).loss
 
-        loss, gradient, acceptance, advanced = assessed(parameters)
+        loss, gradient, acceptance, advanced, info = assessed(parameters)
         zeros = jax.tree.map(jnp.zeros_like, parameters)
         (gradient,) = jax.vjp(lambda updates: displace(parameters, updates), zeros)[1](gradient)
         updates, new_state = self.optimizer.update(
             gradient, optimizer_state, parameters, value=loss, grad=gradient, value_fn=loss_at
         )
         fade = jnp.minimum(2 * (1 - time / self.num_steps), 1) ** 2
-        descended = displace(parameters, jax.tree.map(lambda update: fade * update, updates))
-        searched = shift_step_sizes(parameters, acceptance - _FIRST_ACCEPTANCE)
+        descended = displace(parameters, updates, fade)
+        searched = rescale(parameters, target, advanced.position, info)
         parameters, optimizer_state = select(
             time < 0,
             (searched, optimizer_state),
