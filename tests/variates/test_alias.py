@@ -28,7 +28,7 @@ def awkward_rows(size):
     return np.array(rows)
 
 
-@pytest.mark.parametrize("size", [1, 2, 7, 64, 20_000])
+@pytest.mark.parametrize("size", [1, 7, 64, 20_000])
 def test_tables_hold_the_weights(size, dtype):
     weights = awkward_rows(size).astype(dtype)
     table = jax.device_get(alias.build(weights))

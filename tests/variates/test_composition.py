@@ -15,6 +15,7 @@ def draw(weights, centre):
     return mixture(KEY, weights, components, 2000)
 
 
+@pytest.mark.usefixtures("quick_compilation")
 def test_draws_and_their_derivative_in_a_component(dtype):
     draws, slopes = jax.jvp(lambda centre: draw([3, 7], centre), (dtype(-2),), (dtype(1),))
     assert draws.dtype == dtype
@@ -22,6 +23,7 @@ def test_draws_and_their_derivative_in_a_component(dtype):
     assert_mean(slopes, 0.3)
 
 
+@pytest.mark.usefixtures("quick_compilation")
 def test_one_function_for_a_family_of_pytrees():
     def component(key, index):
         return {"label": index, "point": index + jax.random.uniform(key, (2,))}
@@ -32,6 +34,7 @@ def test_one_function_for_a_family_of_pytrees():
     assert_follows(draws["point"] - draws["label"][..., None], stats.uniform.cdf)
 
 
+@pytest.mark.usefixtures("quick_compilation")
 def test_lost_terms_are_refused():
     with pytest.raises(NotDifferentiableError, match="weights"):
         jax.grad(lambda weights: draw(weights, 0.0).mean())(np.float32([3, 7]))
@@ -49,6 +52,7 @@ def test_rounding_in_a_steep_tail_is_no_jump():
     assert jax.grad(mean)(2.0) == pytest.approx(hazard * (hazard - 2), abs=0.01)
 
 
+@pytest.mark.usefixtures("quick_compilation")
 def test_bad_input():
     assert np.isnan(jax.jit(draw)(np.float32([-1, 2]), 0.0)).all()
     with pytest.raises(ValueError, match="3 weights but 2"):

@@ -75,6 +75,7 @@ def test_scrambled_points_are_a_net():
         assert len(np.unique(cells)) == 256
 
 
+@pytest.mark.usefixtures("quick_compilation")
 def test_pytrees_indicators_and_tiny_values():
     def f(x):
         return {"disc": x @ x < 1, "tiny": 1e-30 * x, "wave": jnp.exp(1j * x[0])}
@@ -84,6 +85,7 @@ def test_pytrees_indicators_and_tiny_values():
         assert_covers(Estimate(estimate.value[name], estimate.stderr[name], estimate.ok), truth)
 
 
+@pytest.mark.usefixtures("quick_compilation")
 def test_derivatives_in_parameters_and_limits():
     def value(rate, upper):
         return integrate(KEY, lambda x: jnp.exp(-rate * abs(x)), -1, upper).value  # Has a kink.
@@ -101,11 +103,13 @@ def test_derivatives_in_parameters_and_limits():
     ],
     ids=["parameter", "limit", "sampler"],
 )
+@pytest.mark.usefixtures("quick_compilation")
 def test_derivatives_across_jumps_are_refused(estimate):
     with pytest.raises(NotDifferentiableError, match="jumps"):
         jax.grad(lambda t: estimate(t).value)(0.3)
 
 
+@pytest.mark.usefixtures("quick_compilation")
 def test_importance_sampling_and_its_diagnostics():
     def estimate(rate):
         def logdensity(x):
@@ -122,6 +126,7 @@ def test_importance_sampling_and_its_diagnostics():
     assert_covers(integrate(KEY, bump, proposal=CAUCHY), np.sqrt(np.pi))
 
 
+@pytest.mark.usefixtures("quick_compilation")
 def test_untrustworthy_estimates_warn():
     narrow = Independent(jax.random.exponential, lambda x: -x)
     with pytest.warns(SamplingWarning, match="tail index"):
@@ -140,6 +145,7 @@ def test_memory_does_not_grow_with_the_samples():
     assert program.memory_analysis().temp_size_in_bytes < 2**21
 
 
+@pytest.mark.usefixtures("quick_compilation")
 def test_changed_data_is_used():
     heights = np.ones(2, np.float32)
     for height in (1, 3):
@@ -159,6 +165,7 @@ def test_changed_data_is_used():
         ({"lower": 0, "upper": 1, "num_samples": 1}, ValueError, "at least 2"),
     ],
 )
+@pytest.mark.usefixtures("quick_compilation")
 def test_bad_input_is_named(arguments, error, message):
     with pytest.raises(error, match=message):
         integrate(KEY, bump, **arguments)

@@ -39,12 +39,14 @@ def test_an_atom_beside_a_continuous_part(dtype):
     assert_follows(draws[draws > 0], stats.uniform(0, 0.5).cdf)
 
 
+@pytest.mark.usefixtures("quick_compilation")
 def test_whole_numbers_stay_whole():
     draws = inverse_transform(KEY, FEW, cdf=lambda x: jnp.clip(jnp.floor(x + 1) / 5, 0, 1))
     np.testing.assert_array_equal(np.unique(draws), range(5))
     assert_frequencies(draws, np.ones(5))
 
 
+@pytest.mark.usefixtures("quick_compilation")
 def test_bounds_are_closed():
     draws = inverse_transform(KEY, FEW, cdf=thesis_cdf, bounds=(0, 0.25))
     assert_mean(draws == 0, 2 / 3)
@@ -66,6 +68,7 @@ def test_one_program_serves_any_location_and_scale(dtype):
     ],
     ids=["heavy tails", "NaN below the support", "overflow far out"],
 )
+@pytest.mark.usefixtures("quick_compilation")
 def test_formulas_as_people_write_them(cdf, truth):
     draws = inverse_transform(KEY, FEW, cdf=cdf)
     assert_follows(draws, truth)
@@ -89,6 +92,7 @@ def test_logs_reach_tails_that_underflow():
     assert_mean(inverse_transform(KEY, FEW, logcdf=norm.logcdf, bounds=(None, -20)), -20.049753)
 
 
+@pytest.mark.usefixtures("quick_compilation")
 def test_traced_bounds_with_their_derivatives():
     def cdf(x):
         return (1 + jax.lax.erf(x / np.sqrt(2))) / 2  # Cancels in both tails.
@@ -109,6 +113,7 @@ def test_traced_bounds_with_their_derivatives():
     assert_mean(draws[3], 1.00005)
 
 
+@pytest.mark.usefixtures("quick_compilation")
 def test_a_quantile_function_can_be_truncated():
     def draw(lower):
         return inverse_transform(KEY, FEW, quantile=lambda u: -jnp.log1p(-u), bounds=(lower, None))
@@ -122,17 +127,16 @@ def test_a_quantile_function_can_be_truncated():
         inverse_transform(KEY, FEW, quantile=lambda u: -jnp.log(u), bounds=(1, 2))
 
 
+@pytest.mark.usefixtures("quick_compilation")
 def test_implicit_derivatives_of_any_order(x64):
     def by_search(power):
         return inverse_transform(KEY, 50, cdf=lambda x: -jnp.expm1(-(x**power)), bounds=(0, None))
 
-    def by_formula(power):
-        return (-jnp.log1p(-inverse_transform(KEY, 50, quantile=lambda u: u))) ** (1 / power)
-
-    def derivatives(draw):
-        return jax.jit(jax.value_and_grad(jax.grad(lambda power: draw(power).sum())))(1.5)
-
-    np.testing.assert_allclose(derivatives(by_search), derivatives(by_formula), rtol=1e-9)
+    draws = np.asarray(by_search(1.5))
+    logs = np.log(draws)  # Each draw is e ** (1 / power) for a fixed exponential e.
+    exact = [-np.sum(draws * logs) / 1.5, np.sum(draws * logs * (logs + 2)) / 1.5**2]
+    found = jax.jit(jax.value_and_grad(jax.grad(lambda power: by_search(power).sum())))(1.5)
+    np.testing.assert_allclose(found, exact, rtol=1e-9)
 
 
 @pytest.mark.parametrize(
@@ -145,6 +149,7 @@ def test_implicit_derivatives_of_any_order(x64):
     ],
     ids=["Bernoulli", "rare jump", "atom", "gap"],
 )
+@pytest.mark.usefixtures("quick_compilation")
 def test_derivatives_across_jumps_are_refused(given):
     def mean(p):
         return inverse_transform(KEY, 10, **given(p)).mean()
@@ -153,6 +158,7 @@ def test_derivatives_across_jumps_are_refused(given):
         jax.grad(mean)(0.3)
 
 
+@pytest.mark.usefixtures("quick_compilation")
 def test_a_refused_derivative_is_nan_under_jit():
     def mean(p):
         return inverse_transform(KEY, 10, quantile=lambda u: jnp.where(u < p, 1.0, 0.0)).mean()
@@ -176,6 +182,7 @@ def test_a_refused_derivative_is_nan_under_jit():
         ({"quantile": lambda u: jnp.log(-u)}, ValueError, "NaN"),
     ],
 )
+@pytest.mark.usefixtures("quick_compilation")
 def test_bad_input_is_named(arguments, error, message):
     with pytest.raises(error, match=message):
         inverse_transform(KEY, 10, **arguments)

@@ -1,7 +1,10 @@
+import pytest
+
 from examples import thesis
 from tests.variates.fit import Z
 
 
+@pytest.mark.usefixtures("quick_compilation")
 def test_every_value_matches_the_exact_one(capsys):
     rows = thesis.main()
     printed = capsys.readouterr().out
