@@ -27,7 +27,10 @@ from jmcmc.kernels.base import Info
 from jmcmc.kernels.estimates import estimate_of, next_seed
 from jmcmc.kernels.euclidean import EuclideanKernel, Point, Vector, log_of_step_size
 
-_DIVERGENT_HEATING = 4.0
+_MAX_KICK = 4.0
+"""Root mean square, in standard deviations of the velocity."""
+_DIVERGENT_HEATING = _MAX_KICK**2 / 4
+"""At any friction, a kick that is tamed heats by at least this much."""
 
 
 class LangevinState(NamedTuple):
@@ -99,12 +102,14 @@ class _Langevin(EuclideanKernel):
         time_step, kept = jnp.exp(log_time_step).astype(state.velocity.dtype), 1 - self.friction
 
         kick = time_step * self.preconditioner.pull(start.gradient)
-        kicked = state.velocity + kick
+        mean_square = jnp.mean(kick**2)
+        heating = mean_square * (1 + kept) / (4 * self.friction)
+        # Nothing would reject the flight that follows one huge gradient, so the kick is tamed.
+        kicked = state.velocity + kick * jax.lax.rsqrt(jnp.maximum(mean_square / _MAX_KICK**2, 1))
         velocity = kept * kicked + math.sqrt(1 - kept**2) * _normal(key, start)
         shift = time_step / 2 * self.preconditioner.push(kicked + velocity)
         end = landscape.point(start.coordinates + shift)
 
-        heating = jnp.mean(kick**2) * (1 + kept) / (4 * self.friction)
         moved = LangevinState(landscape.state(end).position, end, velocity, state.count, seed)
         is_lost = end.logdensity <= LOG_DENSITY_BEYOND_PRECISION
         state, info = accept_or_reject(

@@ -3,6 +3,9 @@
 Particles live in groups of equal size, which resample apart. The first few groups are pilots: they
 alone choose temperatures, tune the kernel and decide when to stop moving, and they are left out of
 the result. Given the pilots, the other groups are independent, and each one's evidence is unbiased.
+
+Each particle offers two candidates for resampling: where it was after half its moves, and after all
+of them. Either alone would be valid, and the pair lowers the variance at no further evaluation.
 """
 
 from collections.abc import Callable
@@ -62,9 +65,16 @@ class _Moves(NamedTuple):
     infos: PyTree
 
 
+class _Snapshot(NamedTuple):
+    positions: PyTree
+    features: Float[Array, "particles features"]
+    """The log likelihood, the log prior, and some of the position's scalars."""
+
+
 class _Progress(NamedTuple):
     moves: _Moves
     count: Array
+    halfway: _Snapshot
     features: Float[Array, "particles features"]
     is_spreading: Array
 
@@ -94,10 +104,14 @@ class Stage(eqx.Module):
         counter = _FIRST_COUNTER + index
         stage_seed = jnp.stack(noise.threefry(seed, counter, 0))
         max_moves = jnp.where(index == 0, 1, self.max_moves)
-        (kernel, states, infos), report, loglikelihood = self._move(
-            stage_seed, population, max_moves
-        )
+        last, report = self._move(stage_seed, population, max_moves)
+        kernel, states, infos = last.moves
         observations = jax.vmap(self.adaptation.observe)(*_pilots((states, infos)))
+        candidates, loglikelihood = jax.tree.map(
+            _interleaved,
+            (last.halfway.positions, last.halfway.features[:, 0]),
+            (states.position, last.features[:, 0]),
+        )
 
         loglikelihood = jnp.where(is_nan_density(loglikelihood), -np.inf, loglikelihood)
         beta = _next_beta(_pilots(loglikelihood), population.beta, self.ess_fraction)
@@ -108,16 +122,16 @@ class Stage(eqx.Module):
         num_groups, size = log_weights.shape
         groups = np.arange(num_groups)
         uniforms = noise.uniform(noise.threefry(seed, counter, 1 + groups), log_weights.dtype)
-        parents = jax.vmap(resample, (0, 0, None))(uniforms, log_weights, size)
+        parents = jax.vmap(resample, (0, 0, None))(uniforms, log_weights, size // 2)
         parents = (parents + size * groups[:, None]).ravel()
-        positions = jax.tree.map(lambda leaf: leaf[parents], states.position)
+        positions = jax.tree.map(lambda leaf: leaf[parents], candidates)
         log_evidence = population.log_evidence + (logsumexp(log_weights, 1) - np.log(size))
         advanced = cast_like(Population(kernel, positions, beta, log_evidence), population)
         return advanced, report._replace(observations=observations)
 
     def _move(
         self, seed: noise.Seed, population: Population, max_moves: Array
-    ) -> tuple[_Moves, Report, Array]:
+    ) -> tuple[_Progress, Report]:
         """Double the number of moves until the particles get no further from where they began."""
         tempered = _Tempered(self.prior.logdensity, self.loglikelihood, population.beta)
         target = Target(tempered, self.prior.support)
@@ -141,13 +155,15 @@ class Stage(eqx.Module):
             )
             features = jax.vmap(self._features)(moves.states)
             is_spreading = _is_spreading(*_pilots((start, progress.features, features)))
-            return _Progress(moves, stop, features, is_spreading & (stop < max_moves))
+            halfway = _Snapshot(progress.moves.states.position, progress.features)
+            return _Progress(moves, stop, halfway, features, is_spreading & (stop < max_moves))
 
         kernel, zero = population.kernel, jnp.zeros((), np.uint32)
         states = for_each(self.code.join(kernel).init, zero, population.positions)
         infos = jax.tree.map(jnp.zeros_like, step.eval_shape(zero, kernel, states).infos)
         start = jax.vmap(self._features)(states)
-        first = _Progress(_Moves(kernel, states, infos), zero, start, jnp.ones((), bool))
+        snapshot = _Snapshot(states.position, start)
+        first = _Progress(_Moves(kernel, states, infos), zero, snapshot, start, jnp.ones((), bool))
         last = lax.while_loop(lambda progress: progress.is_spreading, double, first)
 
         change = (last.features - start)[:, 1:]
@@ -155,10 +171,9 @@ class Stage(eqx.Module):
         loglikelihood, logprior = last.features[:, 0], last.features[:, 1]
         size = abs(logprior + population.beta * loglikelihood)
         report = Report(None, last.count, jnp.nanmax(drift), size.mean(where=size < np.inf))
-        return last.moves, report, loglikelihood
+        return last, report
 
     def _features(self, state: State) -> Array:
-        """The log likelihood, the log prior, and some of the position's scalars."""
         densities = [self.loglikelihood(state.position), self.prior.logdensity(state.position)]
         return jnp.concatenate([jnp.stack(densities), Adaptation().observe(state, None)])
 
@@ -168,6 +183,10 @@ def _pilots(tree: PyTree) -> PyTree:
         return leaf[: len(leaf) // (NUM_PILOT_GROUPS + NUM_GROUPS) * NUM_PILOT_GROUPS]
 
     return jax.tree.map(head, tree)
+
+
+def _interleaved(first: Array, second: Array) -> Array:
+    return jnp.stack([first, second], 1).reshape(-1, *first.shape[1:])
 
 
 def _is_spreading(start: Array, halfway: Array, end: Array) -> Array:

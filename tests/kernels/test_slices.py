@@ -9,7 +9,7 @@ import jmcmc
 from jmcmc import Barker, EllipticalSlice, Slice
 from jmcmc.core.noise import Noise
 from tests.invariance import assert_invariant
-from tests.kernels.moments import START, SUPPORT, assert_follows_awkward, awkward
+from tests.kernels.moments import START, SUPPORT, assert_follows_awkward, assert_standard, awkward
 from tests.kernels.test_continuous import constrained, skewed, walled
 
 KEY = jax.random.key(0)
@@ -63,6 +63,24 @@ def test_the_right_likelihood_is_never_rejected():
     assert run.info.acceptance_probability.min() > 0.999
 
 
+def test_a_likelihood_follows_its_data_without_compiling_again(caplog):
+    def loglikelihood(x):
+        return -jnp.sum((x - observed) ** 2) / 2
+
+    def run():
+        kernel = EllipticalSlice(scale=1.0, loglikelihood=loglikelihood)
+        return jmcmc.sample(KEY, lambda x: loglikelihood(x) - x @ x / 2, np.zeros(2), kernel=kernel)
+
+    observed = np.zeros(2)
+    run()
+    observed = np.array([2.0, -1.0])
+    with jax.log_compiles():
+        samples = run()
+    assert "Compiling" not in caplog.text
+    assert samples.info.acceptance_probability.min() > 0.999
+    assert_standard((samples.draws - observed / 2) * 2**0.5)
+
+
 @pytest.mark.parametrize("kernel", [Slice, Barker, EllipticalSlice])
 def test_defaults_suffice(kernel):
     samples = jmcmc.sample(KEY, awkward, START, kernel=kernel(), support=SUPPORT)
@@ -92,12 +110,15 @@ def test_a_sweep_takes_one_evaluation_at_a_time_and_then_rests():
     jax.tree.map(np.testing.assert_array_equal, *results)
 
 
-@pytest.mark.parametrize("kernel", [Slice(), EllipticalSlice()])
-def test_a_search_among_nans_ends_where_it_began(kernel):
-    def logdensity(x):
-        return jnp.where(x == 0, 0.0, jnp.nan)
+def lone_point(x):
+    return jnp.where(x == 0, 0.0, jnp.nan)
 
-    state, info = jax.jit(lambda: kernel.step(KEY, logdensity, kernel.init(KEY, logdensity, 0.0)))()
+
+@pytest.mark.parametrize(
+    "kernel", [Slice(), EllipticalSlice(), EllipticalSlice(scale=1.0, loglikelihood=lone_point)]
+)
+def test_a_search_among_nans_ends_where_it_began(kernel):
+    state, info = jax.jit(lambda: kernel.step(KEY, lone_point, kernel.init(KEY, lone_point, 0.0)))()
     assert state.position == 0
     assert info.is_nan
 
