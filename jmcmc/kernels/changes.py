@@ -16,6 +16,8 @@ from jmcmc.kernels.proposals.local import Edit, LocalProposal, read
 from jmcmc.kernels.requirement import Requirement
 from jmcmc.kernels.views import lens_of
 
+ELEMENTWISE_SUPPORTS = (Real, Positive, Interval)
+
 _MAX_TRIALS = 128
 
 
@@ -106,7 +108,7 @@ def _propose(
         )
     change = jnp.where(edit.values[0] == read(leaf, edit.sites[0]), 0.0, lens.scale * change)
     (support,) = as_target(logdensity, state.position).supports
-    if not isinstance(support, Real | Positive | Interval):
+    if not isinstance(support, ELEMENTWISE_SUPPORTS):
         return edit, jnp.where(support.contains(edit.applied_to(leaf)).all(), change, -jnp.inf)
     for site, value in zip(edit.sites, edit.values, strict=True):
         bounds = jax.tree.map(

@@ -21,7 +21,6 @@ from jmcmc.kernels.changes import check_change, move_in_place
 from jmcmc.kernels.proposals.base import MetropolisState, Proposal
 from jmcmc.kernels.proposals.binary import InformedFlip
 from jmcmc.kernels.proposals.local import LocalProposal
-from jmcmc.kernels.requirement import all_met
 from jmcmc.kernels.views import Conditioned, Tempered, lens_of
 
 _MAX_EVALUATIONS_IN_A_SWEEP = 255
@@ -60,8 +59,7 @@ class Metropolis(Kernel):
         if local := self._with_change(logdensity):
             agreement = check_change(local, key, logdensity, state)
             return state._replace(requirements=(*requirements, agreement))
-        state = self.refresh(logdensity, state, position)
-        return state._replace(logdensity=jnp.where(all_met(state), state.logdensity, jnp.nan))
+        return self.refresh(logdensity, state, position)
 
     def refresh(
         self, logdensity: LogDensity, state: MetropolisState, position: PyTree

@@ -15,8 +15,9 @@ from jmcmc.core.arrays import computed_once, is_traced, to_host
 from jmcmc.core.code import as_pytree_callable
 from jmcmc.core.inputs import as_array, require_callable
 from jmcmc.core.target import LogDensity, as_target
-from jmcmc.kernels.base import Kernel
-from jmcmc.kernels.changes import is_change, only_leaf
+from jmcmc.kernels.accept import is_nan_density
+from jmcmc.kernels.base import Info, Kernel
+from jmcmc.kernels.changes import ELEMENTWISE_SUPPORTS, is_change, only_leaf
 from jmcmc.kernels.metropolis import as_position
 from jmcmc.kernels.proposals.base import MetropolisState
 from jmcmc.kernels.proposals.local import SiteProposal
@@ -26,7 +27,6 @@ from jmcmc.kernels.views import lens_of
 # If every flip that costs nothing were made, some patterns would repeat for ever.
 _MOST_ACCEPTANCE = 0.95
 _NUM_TRIAL_SWEEPS = 4
-_MAX_UNROLLED_COLOURS = 4
 
 
 class Sitewise(Kernel):
@@ -38,6 +38,8 @@ class Sitewise(Kernel):
             the log density that involve that site. It is checked against the density at the start.
         colours: An integer for each site, such that no two of one colour share a term. Colours
             move in turn. By default all sites move together.
+
+    Its ``Info`` covers a sweep, and ``acceptance_probability`` is the share of sites that moved.
 
     >>> kernel = Sitewise(jmcmc.proposals.Flip(), lambda bits: 0.3 * bits)
     """
@@ -76,6 +78,11 @@ class Sitewise(Kernel):
                 "Sitewise reads the target through terms, so it cannot be used where something is "
                 "added to the target, such as a reference. Use Metropolis here."
             )
+        if not isinstance(*as_target(logdensity, position).supports, ELEMENTWISE_SUPPORTS):
+            raise TypeError(
+                "Sitewise accepts each site by itself, but this support ties them together. Use "
+                "Metropolis, or put the constraint in terms."
+            )
         notes, requirements = self.proposal.inspect(position)
         state = MetropolisState(position, None, None, notes)
         agreement = self._check_terms(noise.seed_of(key), logdensity, state)
@@ -88,19 +95,31 @@ class Sitewise(Kernel):
 
     def step(
         self, key: Array, logdensity: LogDensity, state: MetropolisState
-    ) -> tuple[MetropolisState, None]:
-        leaf, structure = only_leaf(state.position, "Sitewise")
+    ) -> tuple[MetropolisState, Info]:
+        before, structure = only_leaf(state.position, "Sitewise")
         # A site moves only in its own colour's turn, so one draw serves the whole sweep.
         values, threshold = self._draw(noise.seed_of(key), 0, logdensity, state)
 
-        def turn(colour: Any, leaf: Array) -> Array:
+        def turn(colour: Any, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            leaf, changes = carry
             proposed = self._of_colour(colour, values, leaf)
             change = self._terms(logdensity, structure, proposed, leaf)
-            return jnp.where((threshold <= change) & (change < jnp.inf), proposed, leaf)
+            leaf = jnp.where((threshold <= change) & ~is_nan_density(change), proposed, leaf)
+            return leaf, self._of_colour(colour, change.astype(changes.dtype), changes)
 
-        unroll = self.num_colours <= _MAX_UNROLLED_COLOURS
-        leaf = jax.lax.fori_loop(0, self.num_colours, turn, leaf, unroll=unroll)
-        return state._replace(position=structure.unflatten([leaf])), None
+        # Unrolled, XLA would copy the random number generator into each turn.
+        carry = (before, jnp.zeros(before.shape, np.float32))
+        after, changes = jax.lax.fori_loop(0, self.num_colours, turn, carry)
+        share = jnp.mean(after != before, dtype=np.float32)
+        info = Info(
+            is_accepted=share > 0,
+            acceptance_probability=share,
+            is_outside=jnp.any(changes == -jnp.inf),
+            is_nan=jnp.any(is_nan_density(changes) & (threshold < jnp.inf)),
+            is_divergent=jnp.array(False),
+            num_evaluations=jnp.zeros((), np.int32),
+        )
+        return state._replace(position=structure.unflatten([after])), info
 
     def _draw(
         self, seed: noise.Seed, sweep: Any, logdensity: LogDensity, state: MetropolisState
