@@ -190,7 +190,7 @@ class EllipticalSlice(EuclideanKernel, PredrawnKernel):
     ) -> _Search:
         """On each ellipse in turn, shrink a full turn until an angle hits the slice.
 
-        One loop serves all the ellipses, so that under ``vmap`` a chain goes on to its next at once.
+        One loop serves all the ellipses, so under ``vmap`` a chain goes on to its next at once.
         """
         others, seed = self._coloured(normals), seed_from(uniforms[4:])
         mean, num_ellipses = self.mean.astype(others.dtype), len(others)
