@@ -15,7 +15,7 @@ from jmcmc.core.inputs import as_count, as_key
 from jmcmc.core.target import Scalar
 from jmcmc.kernels.euclidean import Vector
 
-_MAX_INPUT = 5.0
+_MAX_INPUT = 10.0
 _MAX_LOG_STRETCH = 12.0
 
 

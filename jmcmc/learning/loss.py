@@ -10,14 +10,15 @@ from jax import Array
 from jax.lax import stop_gradient
 from jaxtyping import PyTree
 
-from jmcmc.core.arrays import replace, select, spoil
+from jmcmc.core.arrays import cast_like, replace, select, spoil
 from jmcmc.core.inputs import as_array_tree, as_key, require_callable
 from jmcmc.core.staging import shape_of, stage
-from jmcmc.core.target import LogDensity, Scalar, stage_target
+from jmcmc.core.target import LogDensity, Scalar, Target, stage_target
 from jmcmc.kernels.base import Kernel, State, as_kernel, infos_in
 from jmcmc.kernels.euclidean import EuclideanState
 from jmcmc.kernels.transport import Transport
 from jmcmc.kernels.transport_maps import InvertibleMap
+from jmcmc.learning.integrand import has_exact_density
 from jmcmc.learning.moves import for_each_chain, make_moves
 from jmcmc.learning.objectives import Moves, flattened, speed_measure
 from jmcmc.learning.parameters import check_ties, split_parameters, tie
@@ -50,15 +51,15 @@ def assess(
         if jnp.shape(value) != ():
             raise ValueError(
                 f"objective must return a scalar, but it returned shape {jnp.shape(value)}. "
-                "Average over chains with moves.mean."
+                "Average over moves with moves.mean."
             )
-        return -value, (-value, jnp.exp(moves.log_acceptance), *outcome)
+        return -value, (-value, moves.acceptance, *outcome)
 
     try:
         gradient, (value, *others) = jax.grad(loss, has_aux=True)(parameters)
     except ValueError:  # A trajectory whose length varies can be differentiated only forwards.
         gradient, (value, *others) = jax.jacfwd(loss, has_aux=True)(parameters)
-    return Assessment(value, tie(_finite(gradient)), *others)
+    return Assessment(value, tie(_finite(cast_like(gradient, parameters))), *others)
 
 
 def _assess_transport(
@@ -120,6 +121,10 @@ def start_chains(key: Array, kernel: Kernel, target: LogDensity, positions: PyTr
     return for_each_chain(lambda key, x: kernel.init(key, target, x))(keys, positions)
 
 
+def start_densities(target: Target, states: State) -> Array:
+    return jax.vmap(target)(states.position) if has_exact_density(target) else states.logdensity
+
+
 def count_chains(positions: PyTree) -> int:
     lengths = {leaf.shape[:1] for leaf in jax.tree.leaves(positions)}
     if len(lengths) != 1 or min(lengths) < (2,):
@@ -160,11 +165,11 @@ def tuning_loss(
     parameters, rest = split_parameters(as_kernel(kernel))
     parameters = check_ties(parameters)
 
-    def evaluate(key: Array, parameters: PyTree, target: LogDensity, positions: PyTree) -> tuple:
+    def evaluate(key: Array, parameters: PyTree, target: Target, positions: PyTree) -> tuple:
         kernel, keys = eqx.combine(parameters, rest), jax.random.split(key, num_chains + 1)
         states = start_chains(keys[0], kernel, target, positions)
+        is_valid = jnp.isfinite(start_densities(target, states)).all()
         loss, gradient, _, states, _ = assess(keys[1:], kernel, target, states, objective)
-        is_valid = jnp.isfinite(jax.vmap(target)(positions)).all()
         return spoil((loss, gradient), is_valid), states.position
 
     inputs = (key, parameters, target, positions)

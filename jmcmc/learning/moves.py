@@ -24,12 +24,14 @@ from jmcmc.kernels.gibbs import RandomScan
 from jmcmc.kernels.metropolis import Metropolis, conform
 from jmcmc.kernels.nuts import NUTS
 from jmcmc.kernels.proposals import Independent
-from jmcmc.learning.integrand import take
+from jmcmc.learning.integrand import pooled, take
 from jmcmc.learning.objectives import Moves, flattened
 from jmcmc.learning.parameters import COMPOSITE, HAS_DENSITY, mean_log_step
 
 _TINY = 1e-30
 _LOG_IMPOSSIBLE = -1e9
+_NUM_TRIES = 8
+_POOR_CHANCE = 0.03
 _CHAINS_FOR_EACH_DIMENSION = 4
 
 for_each_chain = partial(jax.vmap, axis_name=CHAIN_AXIS)
@@ -69,7 +71,8 @@ def _kernel_moves(keys: Array, kernel: Kernel, target: LogDensity, states: State
 
     before, after = states.position, select(is_valid, moved.position, advanced.position)
     chances = jnp.where(is_valid[:, None], info.acceptance_probability, 0)
-    log_acceptance = jnp.log(chances.mean() + _TINY)
+    acceptance = chances.mean()
+    log_acceptance = jnp.log(acceptance + _TINY)
     weights = _decision_weights(chances, info.is_accepted).prod(1) * _scan_weights(kernel, report)
     dimension = states.point.coordinates.shape[1] if is_euclidean else flattened(before).shape[1]
     if isinstance(kernel, NUTS):  # It goes as far at any step size, at a cost of 1 / step.
@@ -80,7 +83,7 @@ def _kernel_moves(keys: Array, kernel: Kernel, target: LogDensity, states: State
     else:
         entropy = _spread(before, after, weights) - log_acceptance / 2
         log_step = kernel.log_step_size if isinstance(kernel, EuclideanKernel) else entropy
-    moves = Moves(before, after, weights, log_acceptance, entropy, dimension)
+    moves = Moves(before, after, weights, acceptance, log_acceptance, entropy, dimension)
     return Transition(_with_walls(moves, is_valid, log_step), advanced, report)
 
 
@@ -110,7 +113,11 @@ def _scan_weights(kernel: Kernel, report: PyTree) -> Any:
 def _proposal_moves(
     keys: Array, kernel: Metropolis, target: LogDensity, states: State
 ) -> Transition:
-    """For ``Metropolis``, whose proposals can be seen even when they are rejected."""
+    """For ``Metropolis``, whose proposals can be seen even when they are rejected.
+
+    A network could give up a whole region for longer steps elsewhere, so acceptance is judged at
+    each position apart, from several tries.
+    """
     proposal = kernel.proposal
     has_density = isinstance(proposal, HAS_DENSITY)
 
@@ -140,21 +147,47 @@ def _proposal_moves(
         state, info = accept_or_reject(
             uniform, state, proposed, log_ratio=log_ratio, logdensity=proposed.logdensity
         )
-        return state, info, drawn, jnp.minimum(log_ratio, 0), score, is_valid
+        return state, info, drawn, jnp.clip(log_ratio, _LOG_IMPOSSIBLE, 0), score, is_valid
 
-    advanced, info, drawn, log_chances, scores, is_valid = jax.vmap(step)(keys, states)
+    tries = jax.vmap(lambda key: jax.random.split(key, _NUM_TRIES))(keys)
+    outcome = jax.vmap(jax.vmap(step, (0, None)))(tries, states)
+    tried, info, drawn, log_chances, scores, is_valid = outcome
+    before = jax.tree.map(lambda leaf: jnp.repeat(leaf, _NUM_TRIES, 0), states.position)
+    dimension = flattened(before).shape[1]
     # Normalising cancels the terms that a proposal's density may leave out.
-    log_weights = jax.nn.log_softmax(scores - stop_gradient(scores)) + math.log(len(keys))
-    log_acceptance = jax.nn.logsumexp(log_weights + log_chances) - math.log(len(keys))
-    weights, dimension = jnp.exp(log_weights), flattened(drawn).shape[1]
+    changes = scores - stop_gradient(scores)
+    weights = changes.size * jax.nn.softmax(changes, axis=None)
+    log_shares = jax.nn.log_softmax(changes, axis=1)
+
+    # Where every try is hopeless, slopes are huge and say little, and steps must shrink.
+    chances = stop_gradient(info.acceptance_probability.mean(1))
+    hope = chances / (chances + _POOR_CHANCE)
+    damping = stop_gradient(jnp.maximum(np.log(_POOR_CHANCE) - log_chances.max(1), 1))
+    log_chances = _with_slope(log_chances, log_chances / damping[:, None])
+    log_acceptance = _with_slope(
+        jnp.log(chances + _TINY), jax.nn.logsumexp(log_shares + log_chances, axis=1)
+    )
     if has_density:
-        entropy = -jnp.mean(weights * stop_gradient(scores)) / dimension
-        is_valid |= is_valid.any()  # The score sees walls, unless every proposal is beyond one.
+        entropy = -jnp.sum(jnp.exp(log_shares) * stop_gradient(scores), 1) / dimension
+        is_valid = jnp.ones_like(is_valid)  # The score sees walls.
     else:
-        entropy = _spread(states.position, drawn, weights)
+        entropy = _spread(before, pooled(drawn), weights.ravel())
+    if any(map(is_floating, jax.tree.leaves(before))):
+        entropy = _with_slope(entropy, (1.5 * hope - 0.5) * entropy)
+    entropy = entropy.mean()
+    acceptance = jnp.mean(weights * info.acceptance_probability)
     weights *= _decision_weights(info.acceptance_probability, info.is_accepted)
-    moves = Moves(states.position, advanced.position, weights, log_acceptance, entropy, dimension)
-    return Transition(_with_walls(moves, is_valid, entropy), *stop_gradient((advanced, info)))
+    after = pooled(tried.position)
+    moves = Moves(
+        before, after, weights.ravel(), acceptance, log_acceptance.mean(), entropy, dimension
+    )
+    first = stop_gradient(take((tried, info), np.s_[:, 0]))
+    return Transition(_with_walls(moves, is_valid.ravel(), entropy), *first)
+
+
+def _with_slope(value: Array, source: Array) -> Array:
+    """``value``, with the derivative of ``source``."""
+    return stop_gradient(value) + (source - stop_gradient(source))
 
 
 def _frozen(tree: PyTree, unless: Any = None) -> PyTree:
@@ -181,7 +214,9 @@ def _with_walls(moves: Moves, is_valid: Bool[Array, " chains"], log_step: Scalar
     log_inside = jnp.log((is_valid.sum() + 0.1) / (len(is_valid) + 0.1))
     change = log_inside * (log_step - stop_gradient(log_step))
     return moves._replace(
-        log_acceptance=moves.log_acceptance + change, weights=moves.weights * jnp.exp(change)
+        acceptance=moves.acceptance * jnp.exp(change),
+        log_acceptance=moves.log_acceptance + change,
+        weights=moves.weights * jnp.exp(change),
     )
 
 

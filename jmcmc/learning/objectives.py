@@ -16,18 +16,20 @@ class Moves(NamedTuple):
     """One transition of every chain, differentiable in the kernel's parameters."""
 
     before: PyTree
-    """Positions, with a leading axis of chains."""
+    """Positions, with a leading axis of moves: several from each chain, for ``Metropolis``."""
     after: PyTree
-    weights: Float[Array, " chains"]
+    weights: Float[Array, " moves"]
     """Ones, whose derivatives stand for those of the accept steps."""
+    acceptance: Scalar
+    """The mean probability of accepting."""
     log_acceptance: Scalar
-    """The log of the mean probability of accepting."""
+    """Its log. For ``Metropolis``, the mean of the log at each position, so that none is stuck."""
     entropy: Scalar
     """Of the proposal, for each coordinate and up to a constant: the log of a typical step."""
     dimension: int
 
-    def mean(self, values: Float[Array, " chains"]) -> Scalar:
-        """The mean over chains. A plain mean has the same value, but the wrong derivative."""
+    def mean(self, values: Float[Array, " moves"]) -> Scalar:
+        """The mean over moves. A plain mean has the same value, but the wrong derivative."""
         return jnp.mean(self.weights * values)
 
 

@@ -1,5 +1,6 @@
 """A kernel's tunable parameters, and the geometry in which they are updated."""
 
+from functools import partial
 from typing import Any
 
 import equinox as eqx
@@ -153,23 +154,29 @@ def _relative(matrix: Any, update: Any, gain: Any) -> Any:
     return matrix + matmul(matrix, change + matmul(change, change) / 2)
 
 
-def rescale(parameters: PyTree, target: LogDensity, positions: PyTree, info: PyTree) -> PyTree:
+def rescale(
+    parameters: PyTree, target: LogDensity, positions: PyTree, info: PyTree, is_last: Any
+) -> PyTree:
     """Find rough scales, without gradients: where nothing is accepted, those say nothing."""
     if isinstance(parameters, Transport) and isinstance(parameters.map, CouplingFlow):
         chart = Chart.of(target, jax.tree.map(lambda leaf: leaf[0], positions))
         flow = parameters.map.standardised(chart.coordinates(positions))
         parameters = replace(parameters, map=flow)
-    return _nudge_step_sizes(parameters, info)
+    return _nudge_step_sizes(is_last, parameters, info)
 
 
-def _nudge_step_sizes(kernel: Any, info: PyTree) -> Any:
+def _nudge_step_sizes(is_last: Any, kernel: Any, info: PyTree) -> Any:
+    nudge = partial(_nudge_step_sizes, is_last)
     if isinstance(kernel, COMPOSITE):
-        return replace(kernel, kernels=tuple(map(_nudge_step_sizes, kernel.kernels, info.blocks)))
+        return replace(kernel, kernels=tuple(map(nudge, kernel.kernels, info.blocks)))
     if isinstance(kernel, Transport | PseudoMarginal):
-        return replace(kernel, kernel=_nudge_step_sizes(kernel.kernel, info))
+        return replace(kernel, kernel=nudge(kernel.kernel, info))
     if not isinstance(kernel, HAS_ACCEPT_STEP) or kernel.log_step_size is None:
         return kernel
     change = infos_in(info)[0].acceptance_probability.mean() - _FIRST_ACCEPTANCE
+    if isinstance(kernel, TrajectoryKernel):
+        # Each further swing of a trajectory is a local optimum, so start within the first.
+        change -= is_last * jnp.log(kernel.num_steps)
     old = kernel.log_step_size
     return replace(kernel, log_step_size=old + change.astype(old.dtype))
 

@@ -25,6 +25,7 @@ from jmcmc.learning.loss import (
     count_chains,
     run_staged,
     start_chains,
+    start_densities,
 )
 from jmcmc.learning.parameters import check_ties, displace, rescale, split_parameters
 from jmcmc.sampling.starts import initial_positions
@@ -78,8 +79,8 @@ def tune(
         objective: What to maximise. The default is ``jmcmc.objectives.speed_measure``.
         num_steps: Of the optimiser.
         num_chains: 128, unless ``chain_axis`` sets it.
-        num_warmup: Transitions before the first step, in which the chains spread out and only
-            step sizes change, until half of the proposals are accepted.
+        num_warmup: Transitions before the first step, in which the chains spread out and rough
+            scales are found without the optimiser. With 0, only the optimiser changes the kernel.
 
     >>> kernel = jmcmc.MALA(scale=jnp.eye(3))
     >>> tuned, history = jmcmc.tune(jax.random.key(0), kernel, lambda x: -x @ x, jnp.zeros(3))
@@ -91,7 +92,7 @@ def tune(
     num_warmup = as_count("num_warmup", num_warmup, minimum=0)
     if optimizer is None:
         optimizer = optax.adam(_DEFAULT_LEARNING_RATE)
-    if not isinstance(optimizer, optax.GradientTransformation):
+    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(
             "optimizer must be an optax optimiser such as optax.adam(0.02), but it is "
             f"{optimizer!r:.60}."
@@ -111,9 +112,9 @@ def tune(
     )
     inputs = (key, parameters, target, positions)
     inputs = (stage(descent.run, *inputs), *inputs)
-    parameters, history, start_densities = run_staged(*lax.stop_gradient(inputs))
-    if not is_traced(start_densities, history):
-        _check(to_host(start_densities), to_host(history))
+    parameters, history, densities = run_staged(*lax.stop_gradient(inputs))
+    if not is_traced(densities, history):
+        _check(to_host(densities), to_host(history))
     parameters, history = poison_derivative((parameters, history), sensitivity(inputs), _REFUSAL)
     tuned = eqx.combine(parameters, rest)
     return (tuned if isinstance(kernel, Kernel) else tuned.inner), history
@@ -149,7 +150,7 @@ class _Descent(NamedTuple):
         end, rows = lax.scan(step, start, jnp.arange(-self.num_warmup, self.num_steps))
         loss, acceptance, gradient_norm = (row[self.num_warmup :] for row in rows)
         history = History(loss, acceptance, gradient_norm, end.states.position)
-        densities = jax.vmap(target)(positions)
+        densities = start_densities(target, states)
         return *spoil((end.parameters, history), jnp.isfinite(densities).all()), densities
 
     def _step(
@@ -173,7 +174,7 @@ class _Descent(NamedTuple):
         )
         fade = jnp.minimum(2 * (1 - time / self.num_steps), 1) ** 2
         descended = displace(parameters, updates, fade)
-        searched = rescale(parameters, target, advanced.position, info)
+        searched = rescale(parameters, target, advanced.position, info, time == -1)
         parameters, optimizer_state = select(
             time < 0,
             (searched, optimizer_state),
@@ -183,11 +184,11 @@ class _Descent(NamedTuple):
         return _Progress(parameters, optimizer_state, advanced), (loss, acceptance, norm)
 
 
-def _check(start_densities: np.ndarray, history: History) -> None:
-    if not np.isfinite(start_densities).all():
-        chain = np.flatnonzero(~np.isfinite(start_densities))[0]
+def _check(densities: np.ndarray, history: History) -> None:
+    if not np.isfinite(densities).all():
+        chain = np.flatnonzero(~np.isfinite(densities))[0]
         raise ValueError(
-            f"The log density is {start_densities[chain]} at the start of chain {chain}. Give an "
+            f"The log density is {densities[chain]} at the start of chain {chain}. Give an "
             "initial_position where it is finite, inside its support."
         )
     acceptance = history.acceptance[-max(len(history.loss) // 10, 1) :].mean()

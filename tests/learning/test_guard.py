@@ -53,6 +53,7 @@ PROGRAMS = {
     ],
     "after jit": lambda theta: jax.jit(normal)(theta).draws.mean(),
     "inside jit": jax.jit(lambda theta: normal(theta).draws.mean()),
+    "vmap inside jit": lambda theta: jax.jit(jax.vmap(normal))(theta * jnp.ones(2)).draws.mean(),
     "vmap": lambda theta: jax.vmap(normal)(theta * jnp.ones(2)).draws.mean(),
 }
 

@@ -1,0 +1,226 @@
+"""Values and derivatives against known answers, within four of their own standard errors."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import special, stats
+
+import jmcmc
+from jmcmc import differentiate, expectation
+
+KEY = jax.random.key(0)
+MANY = {"num_chains": 64, "num_draws": 1000}
+FIXED = {"kernel": jmcmc.RandomWalk(2.0), "num_warmup": 0}
+
+
+def identity(x):
+    return x
+
+
+def log_gamma(x, theta):
+    return jnp.sum(theta * x - jnp.exp(x))
+
+
+def assert_close(estimate, truth, precision):
+    """``precision`` bounds the standard error, so that a wide one cannot pass anything."""
+    assert np.all(estimate.ok)
+    assert np.all(abs(estimate.value - truth) < 4 * estimate.stderr + 1e-5), estimate.value
+    assert np.all(estimate.stderr < precision)
+
+
+def six_targets(theta):
+    """Independent coordinates, so that one run covers them all."""
+
+    def logdensity(x):
+        mixture = jnp.logaddexp(theta[2] - (x[2] - 2) ** 2 / 2, -((x[2] + 2) ** 2) / 2)
+        smooth = -((x[0] / theta[0]) ** 2) / 2 + log_gamma(x[1], theta[1]) + mixture
+        return smooth - x[4] ** 2 / 2 - abs(x[5] - theta[5])
+
+    lower = np.array([-np.inf] * 3 + [0] + [-np.inf] * 2)
+    upper = jnp.where(np.array([0, 0, 0, 1, 1, 0]), theta, np.inf)
+    return logdensity, jmcmc.support.interval(lower, upper)
+
+
+MILLS = stats.norm.pdf(1) / stats.norm.cdf(1)
+SIX_THETAS = np.float32([1.5, 2, 0, 2, 1, 0.3])
+SIX_SLOPES = [3, special.polygamma(1, 2), 1, 0.5, MILLS * (1 + MILLS), 1]
+STEPS = jmcmc.proposals.Symmetric(lambda key, x: x + 0.8 * jax.random.normal(key, x.shape))
+
+
+@pytest.mark.parametrize(
+    ("kernel", "thin"),
+    [
+        (jmcmc.MAMS(0.4, 6, jitter=0.4), 2),
+        (jmcmc.NUTS(0.4, max_depth=4), 2),
+        (jmcmc.MALA(0.8), 16),
+        (jmcmc.RandomWalk(1.2), 32),
+        (jmcmc.Slice(), 4),
+        (jmcmc.Metropolis(STEPS), 64),
+    ],
+    ids=lambda item: type(item).__name__,
+)
+def test_known_gradients(kernel, thin):
+    def moments(theta):
+        logdensity, support = six_targets(theta)
+        options = {"support": support, "kernel": kernel, "thin": thin, "num_chains": 32}
+        options["num_warmup"] = 0
+        return expectation(KEY, lambda x: x.at[0].power(2), logdensity, [0.5] * 6, **options)
+
+    assert_close(jax.jit(differentiate(moments))(SIX_THETAS), np.diag(SIX_SLOPES), 0.1)
+
+
+def log_gamma_mean(theta, key=KEY, **options):
+    options = {**FIXED, "thin": 8, **MANY, **options}
+    return expectation(key, identity, log_gamma, 0.5, args=(theta,), **options)
+
+
+def test_higher_derivatives_in_both_modes():
+    function = log_gamma_mean
+    for order, precision in enumerate([0.01, 0.03, 0.1], 1):
+        function = differentiate(function)
+        estimate = jax.jit(function)(2.0)
+        assert_close(estimate, special.polygamma(order, 2), precision)
+    reverse = jax.grad(jax.grad(jax.grad(lambda theta: log_gamma_mean(theta).value)))
+    np.testing.assert_allclose(jax.jit(reverse)(2.0), estimate.value, rtol=1e-3)
+
+
+def test_value_is_the_plain_mean_of_any_pytree(dtype):
+    def f(x):
+        return {"is_high": x > 1, "powers": jnp.stack([x, x**2]), "one": 1}
+
+    options = {**FIXED, "num_chains": 3, "num_draws": 3001}
+    estimate = expectation(KEY, f, log_gamma, dtype(0.5), args=(2.0,), **options)
+    draws = np.float64(estimate.samples.draws)
+    assert estimate.ok and estimate.value["powers"].dtype == dtype
+    np.testing.assert_allclose(estimate.value["is_high"], (draws > 1).mean(), rtol=1e-5)
+    np.testing.assert_allclose(estimate.value["powers"][1], (draws**2).mean(), rtol=1e-5)
+    assert (estimate.value["one"], estimate.stderr["one"]) == (1, 0)
+
+
+def test_closed_over_parameters_under_scan_and_vmap():
+    def value(parameters):
+        def logdensity(x):
+            return log_gamma(x, parameters["shape"])
+
+        options = {**FIXED, "thin": 8, **MANY}
+        return expectation(
+            KEY, lambda x: parameters["weight"] * x, logdensity, 0.5, **options
+        ).value
+
+    def scanned(parameters):
+        return (
+            jax.lax.scan(lambda total, _: (total + value(parameters), None), 0.0, length=2)[0] / 2
+        )
+
+    shapes = np.float32([2, 5])
+    slopes = jax.jit(jax.vmap(jax.grad(scanned)))({"shape": shapes, "weight": np.float32([3, 3])})
+    # At 64,000 nearly independent draws, both have standard errors under 1%.
+    np.testing.assert_allclose(slopes["shape"], 3 * special.polygamma(1, shapes), rtol=0.04)
+    np.testing.assert_allclose(slopes["weight"], special.digamma(shapes), rtol=0.04)
+
+
+def test_ising_heat_capacity():
+    def energy(spins):
+        return -jnp.sum(spins * (jnp.roll(spins, 1, 0) + jnp.roll(spins, 1, 1)))
+
+    def flip(key, spins):
+        return spins.ravel().at[jax.random.randint(key, (), 0, 16)].multiply(-1).reshape(4, 4)
+
+    def mean_energy(beta):
+        kernel = jmcmc.Metropolis(jmcmc.proposals.Symmetric(flip))
+        options = {"kernel": kernel, "num_warmup": 1000, "thin": 64, **MANY}
+        return expectation(
+            KEY, energy, lambda s: -beta * energy(s), np.ones((4, 4), int), **options
+        )
+
+    assert_close(differentiate(mean_energy)(0.4), -13.000244 / 0.4**2, 1.5)
+
+
+@pytest.mark.parametrize(("num_chains", "num_draws"), [(16, 20), (4, 1000)])
+def test_bias_and_coverage_over_many_keys(num_chains, num_draws):
+    num_keys = 2_000_000 // (num_chains * num_draws)
+
+    def run(key, starts):
+        options = {**FIXED, "chain_axis": 0, "num_draws": num_draws}
+
+        def mean(theta):
+            return expectation(key, identity, log_gamma, starts, args=(theta,), **options)
+
+        return [(result.value, result.stderr) for result in (mean(2.0), differentiate(mean)(2.0))]
+
+    starts = np.log(np.random.default_rng(0).gamma(2, size=(num_keys, num_chains)))
+    results = jax.jit(jax.vmap(run))(jax.random.split(KEY, num_keys), np.float32(starts))
+    for order, (values, stderrs) in enumerate(jax.device_get(results)):
+        errors = values - special.polygamma(order, 2)
+        assert abs(errors.mean()) < 4 * errors.std() / num_keys**0.5 < 0.02 * values.mean() + 0.005
+        # Skew and few batches cost short runs some coverage: docs/gradients.md gives the figures.
+        least = 0.92 if num_draws > 20 or order == 0 else 0.85
+        coverage = np.mean(abs(errors) < 2 * stderrs)
+        assert least - 0.9 / num_keys**0.5 < coverage < 0.95 + 0.9 / num_keys**0.5
+
+
+def test_memory_does_not_grow_with_draws_times_data():
+    def value(scale, features):
+        def logdensity(x):
+            return -jnp.sum(jax.nn.softplus(scale * features @ x)) - x @ x
+
+        options = {**FIXED, "num_draws": 25_000}
+        return expectation(KEY, jnp.sum, logdensity, np.zeros(5), **options).value
+
+    features = jax.ShapeDtypeStruct((10_000, 5), np.float32)
+    compiled = jax.jit(jax.grad(value)).lower(1.0, features).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 100e6
+
+
+def test_a_bad_start_spoils_only_its_own_gradient():
+    def chance(theta, start):
+        return expectation(KEY, lambda x: x > 0, log_gamma, start, args=(theta,), **FIXED).value
+
+    values, slopes = jax.vmap(jax.value_and_grad(chance), (None, 0))(2.0, np.float32([0, np.nan]))
+    assert np.isfinite([values[0], slopes[0]]).all() and np.isnan([values[1], slopes[1]]).all()
+
+
+def test_stderr_cannot_be_differentiated():
+    with pytest.raises(jmcmc.NotDifferentiableError, match=r"jmcmc\.differentiate"):
+        jax.eval_shape(jax.grad(lambda theta: log_gamma_mean(theta).stderr), 2.0)
+
+
+def test_a_mean_that_is_not_finite_is_flagged():
+    with pytest.warns(jmcmc.SamplingWarning, match="mean of f"):
+        estimate = expectation(KEY, jnp.log, log_gamma, 0.5, args=(2.0,), thin=8, **FIXED)
+    assert not estimate.ok
+
+
+def test_a_noisy_density_gives_values_but_no_gradient():
+    def mean(shift):
+        target = jmcmc.NoisyDensity(
+            lambda key, x: -((x - shift) ** 2) / 2 + jnp.log(2 * jax.random.uniform(key))
+        )
+        return expectation(KEY, identity, target, 0.0, kernel=jmcmc.PseudoMarginal(), **MANY)
+
+    assert_close(mean(1.0), 1, 0.03)
+    with pytest.raises(jmcmc.NotDifferentiableError, match="exact log density"):
+        jax.eval_shape(differentiate(mean), 1.0)
+
+
+@pytest.mark.filterwarnings("ignore::jmcmc.SamplingWarning")
+@pytest.mark.parametrize(
+    ("f", "options", "message"),
+    [
+        (0.0, {}, "f must be a function"),
+        (lambda x: "x", {}, "real numbers"),
+        (lambda x: None, {}, "real numbers"),
+        (identity, {"record": identity}, "record"),
+        (identity, {"num_chains": 1, "num_draws": 1}, "two draws"),
+        (identity, {"num_draws": 5, "control_variates": True}, "needs 40 draws"),
+    ],
+)
+def test_bad_input(f, options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        jax.eval_shape(lambda: expectation(KEY, f, log_gamma, 0.5, args=(2.0,), **FIXED, **options))
+
+
+def test_differentiate_needs_the_whole_estimate():
+    with pytest.raises(TypeError, match="whole result"):
+        differentiate(lambda theta: theta)(2.0)
