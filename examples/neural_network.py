@@ -10,7 +10,7 @@ import optax
 
 import jmcmc
 
-NOISE = 0.2
+NOISE = 0.4
 WIDTH = 32
 GRID = np.linspace(-3, 3, 61)
 
@@ -38,13 +38,13 @@ def loglikelihood(weights, row):
     return -(((row["y"] - network(weights, row["x"])) / NOISE) ** 2) / 2
 
 
-def main(num_rows=1000, num_draws=1000, thin=500):
+def main(num_rows=400, num_draws=1000, thin=400):
     rng = np.random.default_rng(0)
     x = rng.choice([-1, 1], num_rows) * rng.uniform(1, 3, num_rows)
     data = {"x": x, "y": truth(x) + NOISE * rng.normal(size=num_rows)}
 
     # Large steps find the fit, and small ones then keep the bias low.
-    schedule = optax.cosine_decay_schedule(2 / num_rows**0.5 / 30, 10_000, alpha=0.3)
+    schedule = optax.cosine_decay_schedule(1.7 / num_rows, 10_000, alpha=0.3)
     samples = jmcmc.sample(
         jax.random.key(0),
         jmcmc.Minibatch(logprior, loglikelihood, data, batch_size=64),

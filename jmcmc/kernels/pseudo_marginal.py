@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jaxtyping import Bool, PyTree
 
@@ -12,7 +13,7 @@ from jmcmc.core import noise
 from jmcmc.core.arrays import replace, select
 from jmcmc.core.target import LogDensity, Scalar
 from jmcmc.kernels.base import Info, Kernel, State
-from jmcmc.kernels.estimates import estimate_of, next_seed
+from jmcmc.kernels.estimates import estimate_of
 from jmcmc.kernels.metropolis import Metropolis
 from jmcmc.kernels.proposals import Asymmetric, Independent, Symmetric
 from jmcmc.kernels.random_walk import RandomWalk
@@ -62,6 +63,10 @@ class PseudoMarginal(Kernel):
                 f"Independent proposal, but it is {kernel!r:.60}. Others read the density in ways "
                 "that noise would bias."
             )
+        if isinstance(self.kernel, Metropolis) and self.kernel.num_moves not in (None, 1):
+            raise ValueError(
+                "Each move needs its own estimate, so num_moves must be 1. Pass thin to sample."
+            )
 
     @property
     def _is_walk(self) -> bool:
@@ -81,15 +86,14 @@ class PseudoMarginal(Kernel):
     def step(
         self, key: Array, logdensity: LogDensity, state: PseudoMarginalState
     ) -> tuple[PseudoMarginalState, PseudoMarginalInfo]:
-        seed, kernel = next_seed(noise.seed_of(key)), self.kernel
-        is_redraw = jnp.zeros((), bool)
+        move_key, estimate_key, redraw_key = noise.keys(noise.seed_of(key), 0, np.arange(3))
+        seed, kernel, is_redraw = noise.seed_of(estimate_key), self.kernel, jnp.zeros((), bool)
         if isinstance(kernel, RandomWalk):
-            uniform = noise.uniform(noise.threefry(noise.seed_of(key), 2, 0), jnp.float32)
-            is_redraw = uniform <= _REDRAW_PROBABILITY
+            is_redraw = noise.seed_of(redraw_key)[0] < np.uint32(_REDRAW_PROBABILITY * 2**32)
             log_step_size = jnp.where(is_redraw, -jnp.inf, kernel.log_step_size)
             kernel = replace(kernel, log_step_size=log_step_size)
         estimate = estimate_of(logdensity, seed, is_of_logarithm=False)
-        inner, info = kernel.step(key, estimate, state.inner)
+        inner, info = kernel.step(move_key, estimate, state.inner)
         state = PseudoMarginalState(inner, select(info.is_accepted, seed, state.seed))
         return state, PseudoMarginalInfo(info, is_redraw)
 

@@ -31,8 +31,10 @@ from jmcmc.core.status import warn
 from jmcmc.core.target import LogDensity, Target, stage_target
 from jmcmc.kernels.accept import is_nan_density
 from jmcmc.kernels.base import Kernel, as_kernel
+from jmcmc.kernels.langevin import SGHMC, SGLD
 from jmcmc.kernels.mams import MAMS
 from jmcmc.kernels.proposals import Independent
+from jmcmc.kernels.requirement import Requirement, all_met
 from jmcmc.kernels.trajectory import as_fraction
 from jmcmc.sampling.engine import call
 from jmcmc.sampling.smc_result import Findings, Particles, failures
@@ -88,6 +90,11 @@ def smc(
             f"{type(prior).__name__}."
         )
     kernel = MAMS() if kernel is None else as_kernel(kernel)
+    if any(map(_is_approximate, jax.tree.leaves(kernel, is_leaf=_is_approximate))):
+        raise TypeError(
+            "SGLD and SGHMC are approximate, and would bias the evidence. smc reads all the data "
+            "in any case, so pass an exact kernel, such as jmcmc.MALA()."
+        )
     num_particles = as_count("num_particles", num_particles, NUM_GROUPS * _MIN_GROUP_SIZE)
     sizes = _Sizes(num_particles, as_count("max_stages", max_stages))
     settings = (
@@ -124,6 +131,10 @@ def smc(
     return particles
 
 
+def _is_approximate(node: Any) -> bool:
+    return isinstance(node, SGLD | SGHMC)
+
+
 class _Sizes(NamedTuple):
     num_particles: int
     max_stages: int
@@ -146,6 +157,7 @@ class _Progress(NamedTuple):
     num_moves: AnyArray
     prior_drift: AnyArray
     logdensity_size: AnyArray
+    suits_kernel: AnyArray
 
 
 @np.errstate(all="ignore")
@@ -170,6 +182,7 @@ def _run(sizes: _Sizes, job: _Job) -> tuple[Findings, AnyArray]:
             num_moves=old.num_moves + report.num_moves,
             prior_drift=xp.where(old.index == 1, report.drift, old.prior_drift),
             logdensity_size=report.logdensity_size,
+            suits_kernel=old.suits_kernel & _require(report.requirements),
         )
         return to_host(cast_like(new, old))
 
@@ -179,12 +192,15 @@ def _run(sizes: _Sizes, job: _Job) -> tuple[Findings, AnyArray]:
 
     zero = to_host(job.population.beta)
     betas = xp.zeros(sizes.max_stages, zero.dtype)
-    first = _Progress(job.population, np.uint32(0), ~is_valid, betas, np.int32(0), zero, zero)
+    first = _Progress(
+        job.population, np.uint32(0), ~is_valid, betas, np.int32(0), zero, zero, np.True_
+    )
     last = while_loop(is_running, run_stage, to_host(first))
     draws, log_evidence, stderr = to_host(_pool(job.seed, last.population, sizes.num_particles))
     is_finished = last.is_finished & is_valid
-    if is_traced(is_finished) or not is_finished:
-        draws, log_evidence, stderr = spoil((draws, log_evidence, stderr), is_finished)
+    is_usable = is_finished & last.suits_kernel
+    if is_traced(is_usable) or not is_usable:
+        draws, log_evidence, stderr = spoil((draws, log_evidence, stderr), is_usable)
     findings = Findings(
         draws,
         log_evidence,
@@ -195,6 +211,7 @@ def _run(sizes: _Sizes, job: _Job) -> tuple[Findings, AnyArray]:
         logdensity_size=last.logdensity_size,
         num_nan=num_nan,
         is_finished=is_finished,
+        suits_kernel=last.suits_kernel,
     )
     return findings, ~xp.stack(list(failures(findings).values())).any()
 
@@ -217,6 +234,18 @@ def _validate(job: _Job) -> tuple[AnyArray, AnyArray]:
             "and narrow the prior or raise num_particles."
         )
     return (num_outside == 0) & (num_likely > 0), num_nan
+
+
+def _require(requirements: list[Requirement]) -> AnyArray:
+    """Whether all are met. Raises if it can be seen that one is not."""
+    if is_traced(requirements):
+        return all_met(requirements)
+    for requirement in requirements:
+        if not requirement.is_met.all():
+            raise ValueError(
+                f"Each stage starts the kernel at the particles. {requirement.message}"
+            )
+    return np.True_
 
 
 @jax.jit

@@ -36,16 +36,18 @@ class Findings(NamedTuple):
     num_nan: Int[AnyArray, ""]
     """Of the likelihoods at the draws from the prior."""
     is_finished: Bool[AnyArray, ""]
+    suits_kernel: Bool[AnyArray, ""]
 
 
 def failures(found: Findings) -> dict[str, AnyArray]:
     rounding = found.logdensity_size * jnp.finfo(found.log_evidence.dtype).eps
     return {
         "unfinished": ~found.is_finished,
+        "kernel": ~found.suits_kernel,
         "nan": found.num_nan > 0,
         "prior": found.prior_drift > _MAX_DRIFT,
         "rounding": rounding > MAX_LOGDENSITY_ROUNDING,
-        "scatter": found.is_finished & ~(found.stderr <= MAX_STDERR),
+        "scatter": found.is_finished & found.suits_kernel & ~(found.stderr <= MAX_STDERR),
     }
 
 
@@ -91,6 +93,7 @@ class Particles(eqx.Module):
                 f"The likelihood's power reached only {found.betas[-1]:.3g}. Raise max_stages, or "
                 "narrow the prior."
             ),
+            "kernel": "The kernel cannot start at the particles. Call smc outside jit to see why.",
             "nan": (
                 f"The log likelihood is NaN or +inf at {found.num_nan} draws from the prior, which "
                 "were given no weight. Return -inf where the likelihood is zero."
@@ -104,7 +107,7 @@ class Particles(eqx.Module):
                 "use float64: jax.config.update('jax_enable_x64', True)."
             ),
             "scatter": (
-                f"Groups of particles disagree: the log evidence has an error of {found.stderr:.2g} "
+                f"Groups of particles disagree: the log evidence's error is {found.stderr:.2g} "
                 "or more. Raise num_particles or max_moves, or choose a kernel that mixes faster."
             ),
         }

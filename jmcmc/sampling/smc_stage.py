@@ -26,6 +26,7 @@ from jmcmc.core.code import Code
 from jmcmc.core.target import LogDensity, Scalar, Target
 from jmcmc.kernels.accept import is_nan_density
 from jmcmc.kernels.base import CHAIN_AXIS, State
+from jmcmc.kernels.requirement import Requirement, requirements_in
 
 NUM_PILOT_GROUPS = 4
 NUM_GROUPS = 16
@@ -57,6 +58,8 @@ class Report(NamedTuple):
     drift: Scalar
     """The largest change in a mean, in standard errors."""
     logdensity_size: Scalar
+    requirements: list[Requirement]
+    """The kernel's, of the particles as the stage found them."""
 
 
 class _Moves(NamedTuple):
@@ -170,8 +173,8 @@ class Stage(eqx.Module):
         drift = abs(change.mean(0)) / jnp.sqrt((change**2).mean(0) / len(change))
         loglikelihood, logprior = last.features[:, 0], last.features[:, 1]
         size = abs(logprior + population.beta * loglikelihood)
-        report = Report(None, last.count, jnp.nanmax(drift), size.mean(where=size < np.inf))
-        return last, report
+        mean_size = size.mean(where=size < np.inf)
+        return last, Report(None, last.count, jnp.nanmax(drift), mean_size, requirements_in(states))
 
     def _features(self, state: State) -> Array:
         densities = [self.loglikelihood(state.position), self.prior.logdensity(state.position)]

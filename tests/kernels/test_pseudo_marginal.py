@@ -80,3 +80,5 @@ def test_other_kernels_refuse_a_noisy_density(kernel):
 def test_kernels_that_noise_would_bias_are_refused():
     with pytest.raises(TypeError, match="RandomWalk"):
         PseudoMarginal(jmcmc.MALA())
+    with pytest.raises(ValueError, match="num_moves"):
+        PseudoMarginal(jmcmc.Metropolis(WIDE, num_moves=2))

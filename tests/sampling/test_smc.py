@@ -89,6 +89,19 @@ def test_a_discrete_state_a_hard_constraint_and_changing_closed_over_data():
         assert not particles.draws[:, 0].any()
 
 
+def test_a_kernel_that_does_not_suit_the_particles_is_refused():
+    def run():
+        dice = proposals.Independent(lambda key: jax.random.randint(key, (), 0, 6), lambda x: 0.0)
+        kernel = jmcmc.Metropolis(proposals.Flip())
+        return jmcmc.smc(KEY, lambda x: -1.0 * x, dice, kernel=kernel, num_particles=256)
+
+    with pytest.raises(ValueError, match="one of two values"):
+        run()
+    traced = jax.jit(run)()
+    assert np.isnan(traced.log_evidence)
+    assert "cannot start" in traced.problems[0]
+
+
 def test_under_jit_and_vmap_one_bad_member_spoils_only_itself():
     def run(centre):
         return jmcmc.smc(KEY, bump, WIDE, args=(centre, 0.3), **SMALL)
@@ -121,6 +134,8 @@ def test_failures_are_reported(options, message):
 def test_bad_input():
     with pytest.raises(TypeError, match="Independent"):
         jmcmc.smc(KEY, bump, WIDE.logdensity)
+    with pytest.raises(TypeError, match="approximate"):
+        jmcmc.smc(KEY, bump, WIDE, kernel=jmcmc.RandomScan([jmcmc.MALA(), jmcmc.SGLD()]))
     with pytest.raises(ValueError, match="num_particles"):
         jmcmc.smc(KEY, bump, WIDE, num_particles=10)
     with pytest.raises(ValueError, match="not finite at any draw"):
