@@ -217,6 +217,26 @@ def funnel(rng):
     return Case(_funnel_logdensity, 10, 0, 3, measure=lambda draws: draws[..., :1])
 
 
+def _hierarchy_logdensity(x, effects, errors):
+    deviations = (x[2:] - x[1]) * jnp.exp(-x[0])
+    prior = x[0] - jnp.exp(2 * x[0]) / 50 - x[1] ** 2 / 50 - len(effects) * x[0]
+    return prior - deviations @ deviations / 2 - jnp.sum(((effects - x[2:]) / errors) ** 2) / 2
+
+
+def centred_hierarchy(rng):
+    """Eight groups with weak data. The log of their spread is known by quadrature."""
+    errors = rng.uniform(9, 18, 8)
+    effects = rng.normal(5, errors)
+    grid = np.linspace(-15, 5, 1000)
+    covariances = 25 + np.eye(8) * (np.exp(2 * grid)[:, None, None] + errors**2)
+    misfit = np.linalg.slogdet(covariances)[1] + np.linalg.inv(covariances) @ effects @ effects
+    weights = special.softmax(grid - np.exp(2 * grid) / 50 - misfit / 2)
+    mean = weights @ grid
+    sd = np.sqrt(weights @ (grid - mean) ** 2)
+    first = lambda draws: draws[..., :1]  # noqa: E731
+    return Case(_hierarchy_logdensity, 10, mean, sd, (effects, errors), first)
+
+
 def _two_modes_logdensity(x):
     narrow = -jnp.sum((x + 3) ** 2) / 2e-4 - x.size * np.log(0.01)
     return jnp.logaddexp(narrow, -jnp.sum((x - 6) ** 2) / 2)
@@ -250,4 +270,4 @@ MUST_BE_RIGHT = (
     orthant,
     banana,
 )
-RIGHT_OR_FLAGGED = (funnel, narrow_and_wide)
+RIGHT_OR_FLAGGED = (funnel, centred_hierarchy, narrow_and_wide)

@@ -6,6 +6,10 @@ from jmcmc.core.estimate import Estimate
 from jmcmc.core.estimated import Minibatch, NoisyDensity
 from jmcmc.core.guard import NotDifferentiableError
 from jmcmc.core.status import SamplingWarning
+from jmcmc.interop import plots
+from jmcmc.interop.arviz_data import to_arviz
+from jmcmc.interop.blackjax_kernel import from_blackjax
+from jmcmc.interop.numpyro_model import from_numpyro
 from jmcmc.kernels import proposals
 from jmcmc.kernels.barker import Barker
 from jmcmc.kernels.base import Info, Kernel
@@ -35,6 +39,7 @@ from jmcmc.sampling.sample import resume, sample
 from jmcmc.sampling.samples import Samples
 from jmcmc.sampling.smc import smc
 from jmcmc.sampling.smc_result import Particles
+from jmcmc.sampling.until import sample_until
 from jmcmc.variates import integrate
 
 __all__ = [
@@ -73,14 +78,19 @@ __all__ = [
     "diagnostics",
     "differentiate",
     "expectation",
+    "from_blackjax",
+    "from_numpyro",
     "integrate",
     "markov",
     "objectives",
+    "plots",
     "proposals",
     "resume",
     "sample",
+    "sample_until",
     "smc",
     "support",
+    "to_arviz",
     "tune",
     "tuning_loss",
     "variates",

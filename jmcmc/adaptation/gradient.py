@@ -46,7 +46,8 @@ class GradientAdaptation(Adaptation):
         first = max(16, math.ceil(2 * fitted / min(num_chains, _MAX_FITTED_CHAINS)))
         last = max(32, 2 * first, 256 // num_chains)
         closing = max(16, 128 // num_chains)
-        return Schedule(first, last, longest=max(512, 2 * last), closing=closing, rows=last)
+        rows = last if num_chains < _MAX_FITTED_CHAINS else closing
+        return Schedule(first, last, longest=max(512, 2 * last), closing=closing, rows=rows)
 
     def prepare(self, kernel: Any) -> Any:
         dtype = self.chart.dtype
@@ -137,10 +138,12 @@ class GradientAdaptation(Adaptation):
         coverage = (
             fit.least_overlap / (1 - xp.sqrt(min(dimension, MAX_DENSE_DIMENSION) / count)) ** 2
         )
+        # Between walls the gradients say nothing of the width, so chains must be seen to cross it.
+        crossings = xp.where(walls > 0.15, _crossings(window), np.inf)
         return Update(
             select(is_usable, retuned, kernel),
-            is_settled=is_usable & is_long_enough & (coverage > 0.4),
-            is_lost=~is_usable | (coverage < 0.01),
+            is_settled=is_usable & is_long_enough & (coverage > 0.4) & (crossings > 10),
+            is_lost=~is_usable | (coverage < 0.01) | (crossings < 2),
         )
 
     def transitions_per_draw(self, kernel: Any, window: Window) -> AnyArray:
@@ -164,6 +167,13 @@ class GradientAdaptation(Adaptation):
 
 def _hit_wall(info: PyTree) -> AnyArray:
     return (info.is_outside | info.is_nan) & ~info.is_divergent
+
+
+def _crossings(window: Window) -> AnyArray:
+    """How often the slowest coordinate forgets its past in the window. Free diffusion gives 3."""
+    persistence = lag_one_correlation(window, window.observations.coordinates)
+    slowest = namespace(persistence).nan_to_num(persistence, nan=1).max()
+    return window.is_used.sum(1).max() * (1 - slowest)
 
 
 def _walls(window: Window, axis: int | tuple[int, ...] = (0, 1)) -> AnyArray:

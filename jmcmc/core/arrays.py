@@ -124,16 +124,18 @@ def replace(module: T, **fields: Any) -> T:
     return changed
 
 
-@jax.custom_batching.custom_vmap
 def any_in_batch(flag: AnyArray) -> AnyArray:
     """``flag``, or under ``vmap`` whether it is set for any member.
 
     As a loop's condition it keeps the counter shared, and spares a masked copy of the whole carry
     in each iteration. The body must then leave a finished member's results alone.
     """
-    return flag
+    return sum_in_batch(flag.astype(np.int32)) > 0
 
 
-@any_in_batch.def_vmap
-def _any_in_batch_rule(size: int, is_batched: Any, flags: AnyArray) -> tuple[AnyArray, bool]:
-    return any_in_batch(flags.any()), False
+@jax.jit  # Each trace of a custom rule is a new object, which would defeat ``staging``.
+def sum_in_batch(count: AnyArray) -> AnyArray:
+    """``count``, or under ``vmap`` its sum over the members."""
+    identity = jax.custom_batching.custom_vmap(lambda count: count)
+    identity.def_vmap(lambda size, is_batched, counts: (sum_in_batch(counts.sum()), False))
+    return identity(count)

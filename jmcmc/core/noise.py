@@ -29,6 +29,7 @@ def seed_of(key: Array) -> Seed:
     return jax.random.bits(key, (2,), jnp.uint32)
 
 
+@jax.jit  # Traced once, not again for each run of a kernel that holds a user's code.
 def threefry(seed: Seed, major: AnyArray, minor: AnyArray) -> tuple[Array, Array]:
     """Two random words for each pair of counters. The counters broadcast."""
     left, right = jnp.broadcast_arrays(jnp.uint32(major), jnp.uint32(minor))

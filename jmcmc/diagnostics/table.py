@@ -132,11 +132,11 @@ def summary(draws: PyTree) -> Summary:
     blocks = blocks if is_traced(draws) else [np.asarray(block) for block in jax.device_get(blocks)]
     table = namespace(blocks).concatenate([block.reshape(-1, len(_COLUMNS)) for block in blocks])
     columns = (like_input(column, leaves[0][1]) for column in table.T)
-    layout = tuple((_name(path), leaf.shape[2:]) for path, leaf in leaves)
+    layout = tuple((leaf_name(path), leaf.shape[2:]) for path, leaf in leaves)
     return Summary(**dict(zip(_COLUMNS, columns, strict=True)), layout=layout)
 
 
-def _name(path: tuple) -> str:
+def leaf_name(path: tuple) -> str:
     is_unnamed = not path or isinstance(path[0], jax.tree_util.SequenceKey)
     parts = [jax.tree_util.keystr((step,), simple=True) for step in path]
     return ".".join(["x"] * is_unnamed + parts)

@@ -10,6 +10,7 @@ from jax import Array
 from jaxtyping import Bool, Float, Int, PyTree
 
 from jmcmc.adaptation.base import Adaptation
+from jmcmc.core.arrays import any_in_batch
 from jmcmc.core.noise import Noise, NoiseShape, seed_of
 from jmcmc.core.target import LogDensity
 
@@ -104,6 +105,33 @@ class PredrawnKernel(Kernel):
         shape = self.noise_shape(state)
         numbers = shape.draw(seed_of(key), np.uint32(0), np.uint32(0))
         return self.advance(shape.unpack(numbers), logdensity, state)
+
+
+class StepwiseKernel(PredrawnKernel):
+    """A kernel whose transitions differ in length, written one evaluation at a time.
+
+    Under ``vmap``, ``step`` waits for the slowest chain, but ``sample`` lets the others go on.
+    """
+
+    @abc.abstractmethod
+    def begin(self, noise: Noise, logdensity: LogDensity, state: State) -> Any:
+        """The work of a transition: all that it needs from ``noise``, and ``is_growing``."""
+
+    @abc.abstractmethod
+    def extend(self, logdensity: LogDensity, state: State, work: Any) -> Any:
+        """One evaluation. Once the work has stopped growing, its result must stay as it is."""
+
+    @abc.abstractmethod
+    def finish(self, logdensity: LogDensity, state: State, work: Any) -> tuple[State, Info]:
+        """The result. ``state`` is the one that the work began at."""
+
+    def advance(self, noise: Noise, logdensity: LogDensity, state: State) -> tuple[State, Info]:
+        work = jax.lax.while_loop(
+            lambda work: any_in_batch(work.is_growing),
+            lambda work: self.extend(logdensity, state, work),
+            self.begin(noise, logdensity, state),
+        )
+        return self.finish(logdensity, state, work)
 
 
 class _Borrowed(Kernel):

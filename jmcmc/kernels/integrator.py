@@ -17,6 +17,9 @@ from jmcmc.kernels.euclidean import Landscape, Point, Vector
 Kick = Callable[[Vector, Vector, Scalar], tuple[Vector, Scalar]]
 """(velocity, force, time) to the new velocity and the kinetic energy gained."""
 
+# Beyond this δ, rounding would swamp the kinetic energy. A weaker force leaves a kernel exact.
+_SHARPEST_TURN = 4.0
+
 
 def newtonian_kick(velocity: Vector, force: Vector, time: Scalar) -> tuple[Vector, Scalar]:
     """The force accelerates the particle."""
@@ -37,7 +40,7 @@ def isokinetic_kick(velocity: Vector, force: Vector, time: Scalar) -> tuple[Vect
     length = jnp.sqrt(jnp.sum(velocity**2))
     strength = jnp.sqrt(jnp.sum(force**2) + tiny)
     cosine = jnp.sum(velocity * force) / (length * strength)
-    delta = time * strength * (speed / (dimension - 1))
+    delta = jnp.minimum(time * strength * (speed / (dimension - 1)), _SHARPEST_TURN)
     decay = jnp.expm1(-delta)
     excess = (1 - cosine) * decay * (decay + 2) / 2
     along_velocity = (1 + decay) / length

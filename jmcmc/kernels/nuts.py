@@ -7,19 +7,17 @@ is one leapfrog step. ``nuts_tree`` grows the trajectory.
 from typing import Any
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 from jaxtyping import PyTree
 
 from jmcmc.adaptation.base import Adaptation
 from jmcmc.adaptation.gradient import GradientAdaptation
 from jmcmc.adaptation.preconditioner import from_scale
-from jmcmc.core.arrays import any_in_batch
 from jmcmc.core.inputs import as_count
 from jmcmc.core.noise import Noise, NoiseShape
 from jmcmc.core.target import LogDensity
 from jmcmc.kernels import nuts_tree
-from jmcmc.kernels.base import Info, PredrawnKernel
+from jmcmc.kernels.base import Info, StepwiseKernel
 from jmcmc.kernels.euclidean import EuclideanKernel, EuclideanState, log_of_step_size
 from jmcmc.kernels.integrator import Leapfrog, newtonian_kick
 from jmcmc.kernels.nuts_tree import Tree
@@ -28,7 +26,7 @@ from jmcmc.kernels.trajectory import as_fraction, jittered
 _DEEPEST = 30
 
 
-class NUTS(EuclideanKernel, PredrawnKernel):
+class NUTS(EuclideanKernel, StepwiseKernel):
     """Double a Hamiltonian trajectory until it turns on itself, and choose one of its points.
 
     Args:
@@ -36,7 +34,7 @@ class NUTS(EuclideanKernel, PredrawnKernel):
         max_depth: A trajectory takes at most 2 ** max_depth − 1 steps.
 
     ``Info.acceptance_probability`` is the mean over the trajectory, and ``Info.is_accepted`` says
-    whether the chain moved. Under ``vmap``, chains wait for the longest trajectory among them.
+    whether the chain moved.
 
     >>> kernel = NUTS(max_depth=8)
     """
@@ -52,7 +50,7 @@ class NUTS(EuclideanKernel, PredrawnKernel):
         scale: Any = None,
         max_depth: int = 10,
         jitter: float | None = None,
-        target_acceptance: float = 0.8,
+        target_acceptance: float = 0.9,
     ) -> None:
         self.log_step_size = log_of_step_size(step_size)
         self.preconditioner = from_scale(scale)
@@ -68,16 +66,6 @@ class NUTS(EuclideanKernel, PredrawnKernel):
     def noise_shape(self, state: EuclideanState) -> NoiseShape:
         coordinates = state.point.coordinates
         return NoiseShape(coordinates.size, 4, coordinates.dtype)
-
-    def advance(
-        self, noise: Noise, logdensity: LogDensity, state: EuclideanState
-    ) -> tuple[EuclideanState, Info]:
-        tree = jax.lax.while_loop(
-            lambda tree: any_in_batch(tree.is_growing),
-            lambda tree: self.extend(logdensity, state, tree),
-            self.begin(noise, logdensity, state),
-        )
-        return self.finish(logdensity, state, tree)
 
     def begin(self, noise: Noise, logdensity: LogDensity, state: EuclideanState) -> Tree:
         """A trajectory of one point. It holds all that the transition needs from ``noise``."""

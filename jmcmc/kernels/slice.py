@@ -7,7 +7,6 @@ is one evaluation of the density. So under ``vmap`` each chain goes on to its ne
 from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -16,11 +15,11 @@ from jaxtyping import Bool, Float, Int, PyTree
 from jmcmc.adaptation.base import Adaptation
 from jmcmc.adaptation.preconditioner import Dense, from_scale, log_of_positive
 from jmcmc.adaptation.slice import SliceAdaptation
-from jmcmc.core.arrays import any_in_batch, select
+from jmcmc.core.arrays import select
 from jmcmc.core.inputs import as_count
 from jmcmc.core.noise import Noise, NoiseShape, Seed
 from jmcmc.core.target import LogDensity, Scalar
-from jmcmc.kernels.base import Info, PredrawnKernel
+from jmcmc.kernels.base import Info, StepwiseKernel
 from jmcmc.kernels.euclidean import EuclideanKernel, EuclideanState, Point, Vector
 from jmcmc.kernels.shrinkage import MAX_MISSES, Bracket, Tally, fresh_uniforms, seed_from
 
@@ -51,7 +50,7 @@ class Sweep(NamedTuple):
     """For the next evaluation. Drawn ahead, or XLA would copy the generator into each user."""
 
 
-class Slice(EuclideanKernel, PredrawnKernel):
+class Slice(EuclideanKernel, StepwiseKernel):
     """Along each axis, draw uniformly from where the density exceeds a random height.
 
     It needs no gradient, and forgives a bad width. A transition takes about five evaluations for
@@ -80,16 +79,6 @@ class Slice(EuclideanKernel, PredrawnKernel):
 
     def noise_shape(self, state: EuclideanState) -> NoiseShape:
         return NoiseShape(0, 6, state.point.coordinates.dtype)
-
-    def advance(
-        self, noise: Noise, logdensity: LogDensity, state: EuclideanState
-    ) -> tuple[EuclideanState, Info]:
-        sweep = jax.lax.while_loop(
-            lambda sweep: any_in_batch(sweep.is_growing),
-            lambda sweep: self.extend(logdensity, state, sweep),
-            self.begin(noise, logdensity, state),
-        )
-        return self.finish(logdensity, state, sweep)
 
     def begin(self, noise: Noise, logdensity: LogDensity, state: EuclideanState) -> Sweep:
         """A sweep at its first axis. It holds all that the transition needs from ``noise``."""
@@ -163,7 +152,7 @@ class Slice(EuclideanKernel, PredrawnKernel):
 
     def _direction(self, axis: Count, like: Vector) -> Vector:
         preconditioner = self.preconditioner
-        if isinstance(preconditioner.mixing, Dense):
+        if isinstance(preconditioner.mixing, Dense) and preconditioner.log_scale is not None:
             column = jnp.take(preconditioner.mixing.matrix, axis, axis=1, mode="clip")
             direction = column * jnp.exp(preconditioner.log_scale)
         else:

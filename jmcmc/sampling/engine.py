@@ -1,9 +1,9 @@
 """A kernel and a target, bound into functions of arrays over all chains."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,10 +13,11 @@ from jmcmc.adaptation.base import Adaptation
 from jmcmc.core import noise
 from jmcmc.core.arrays import AnyArray, cast_like, is_floating
 from jmcmc.core.code import Code, is_library_code, split_code
-from jmcmc.core.noise import Seed
+from jmcmc.core.module import Module
+from jmcmc.core.noise import Noise, Seed
 from jmcmc.core.staging import shape_of, stage
 from jmcmc.core.target import Target
-from jmcmc.kernels.base import CHAIN_AXIS, Kernel, PredrawnKernel, State
+from jmcmc.kernels.base import CHAIN_AXIS, Kernel, PredrawnKernel, State, StepwiseKernel
 from jmcmc.kernels.requirement import Requirement, all_met, requirements_in
 
 # Random numbers are addressed by (counter, chain), so a run can stop and resume anywhere.
@@ -52,7 +53,7 @@ class Row(NamedTuple):
     infos: PyTree
 
 
-class _Bound(eqx.Module):
+class _Bound(Module):
     target: Target
     code: Code
     adaptation: Adaptation | None
@@ -83,14 +84,30 @@ class _Bound(eqx.Module):
         def step_one(chain: AnyArray, state: State) -> tuple[State, PyTree]:
             if type(whole).step is not PredrawnKernel.step:
                 return whole.step(noise.keys(seed, counter, chain), self.target, state)
-            shape = whole.noise_shape(state)
-            numbers = shape.unpack(shape.draw(seed, counter, chain))
-            return whole.advance(numbers, self.target, state)
+            return whole.advance(_noise(whole, state, seed, counter, chain), self.target, state)
 
         states, infos = _for_each_chain(step_one, states)
-        if self.adaptation is not None:
-            kernel = cast_like(self.adaptation.nudge(kernel, infos, gain), kernel)
-        return Chains(kernel, states, infos)
+        return Chains(self.nudge(kernel, infos, gain), states, infos)
+
+    def nudge(self, kernel: PyTree, infos: PyTree, gain: AnyArray) -> PyTree:
+        if self.adaptation is None:
+            return kernel
+        return cast_like(self.adaptation.nudge(kernel, infos, gain), kernel)
+
+    def begin(self, kernel: PyTree, states: State, seed: Seed, counters: AnyArray) -> PyTree:
+        """This, ``extend`` and ``finish`` are those of a ``StepwiseKernel``, over all chains."""
+        whole = self.code.join(kernel)
+
+        def begin_one(chain: AnyArray, state: State, counter: AnyArray) -> PyTree:
+            return whole.begin(_noise(whole, state, seed, counter, chain), self.target, state)
+
+        return _for_each_chain(begin_one, states, counters)
+
+    def extend(self, kernel: PyTree, states: State, work: PyTree) -> PyTree:
+        return jax.vmap(partial(self.code.join(kernel).extend, self.target))(states, work)
+
+    def finish(self, kernel: PyTree, states: State, work: PyTree) -> tuple[State, PyTree]:
+        return jax.vmap(partial(self.code.join(kernel).finish, self.target))(states, work)
 
     def observe(self, states: State, infos: PyTree) -> Row:
         values = (
@@ -115,9 +132,16 @@ class _Bound(eqx.Module):
         return Started(state, logdensity, is_valid, requirements)
 
 
-def _for_each_chain(function: Callable[[AnyArray, PyTree], Any], tree: PyTree) -> Any:
-    indices = jax.lax.iota(np.uint32, len(jax.tree.leaves(tree)[0]))
-    return jax.vmap(function, axis_name=CHAIN_AXIS)(indices, tree)
+def _for_each_chain(function: Callable[..., Any], *trees: PyTree) -> Any:
+    indices = jax.lax.iota(np.uint32, len(jax.tree.leaves(trees)[0]))
+    return jax.vmap(function, axis_name=CHAIN_AXIS)(indices, *trees)
+
+
+def _noise(
+    kernel: PredrawnKernel, state: State, seed: Seed, counter: AnyArray, chain: AnyArray
+) -> Noise:
+    shape = kernel.noise_shape(state)
+    return shape.unpack(shape.draw(seed, counter, chain))
 
 
 @jax.jit
@@ -139,6 +163,11 @@ class Engine(NamedTuple):
     observe: Callable[[State, PyTree], Row]
     record: Callable[[PyTree], PyTree] | None
     """Of one position."""
+    steps: _Bound | None = None
+    """For a stepwise kernel, the parts of ``transition``."""
+
+    def recorded(self, positions: PyTree) -> PyTree:
+        return positions if self.record is None else jax.vmap(self.record)(positions)
 
 
 def bind(
@@ -162,7 +191,8 @@ def bind(
         for method in (begin, _Bound.transition, _Bound.observe)
     ]
     if is_library_code(kernel):
-        return Engine(methods[0], methods[1], methods[2], record)
+        steps = bound if isinstance(kernel, StepwiseKernel) else None
+        return Engine(methods[0], methods[1], methods[2], record, steps)
     # A user's code may read data that has changed since the last call, so it is traced again.
     examples = (seed, positions) if states is None else (states,)
     staged_begin = stage(methods[0], arrays, *examples)

@@ -1,6 +1,10 @@
-"""The compiled loop that runs transitions and stores rows. Warm-up and sampling share it."""
+"""The compiled loops that run transitions and store rows. Warm-up and sampling share them.
 
-from typing import NamedTuple
+Both run a phase from transition ``begin``, which may be in the middle of a row.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,10 +12,11 @@ import numpy as np
 from jax import lax
 from jaxtyping import PyTree
 
-from jmcmc.core.arrays import AnyArray, any_in_batch, namespace
+from jmcmc.core.arrays import AnyArray, any_in_batch, select, sum_in_batch
 from jmcmc.core.noise import Seed
 from jmcmc.kernels.base import is_info
-from jmcmc.sampling.engine import Chains, Engine, Row, call
+from jmcmc.sampling.engine import Chains, Engine, call
+from jmcmc.sampling.storage import Storage
 
 
 class Phase(NamedTuple):
@@ -26,40 +31,14 @@ class Phase(NamedTuple):
     least_gain: AnyArray = np.float32(0)
     """Nudges fade from ``first_gain`` like 1 / t, down to this."""
 
-
-class Storage(NamedTuple):
-    """Rows on the second axis of each leaf. Rows past the end overwrite the last."""
-
-    draws: Row | None
-    window: Row | None
+    def gain(self, time: AnyArray) -> AnyArray:
+        return jnp.maximum(self.first_gain / (1 + np.float32(0.25) * time), self.least_gain)
 
 
-def rows_of(engine: Engine, chains: Chains) -> Storage:
-    observed = engine.observe(chains.states, chains.infos)
-    positions = chains.states.position
-    values = positions if engine.record is None else jax.vmap(engine.record)(positions)
-    return Storage(Row(values, observed.logdensity, chains.infos), observed)
+Loop = Callable[[Engine, Seed, Chains, Storage, Phase, AnyArray | None], tuple[Chains, Storage]]
 
 
-@jax.jit
-def _probe(engine: Engine, kernel: PyTree, states: PyTree, seed: Seed) -> Storage:
-    chains = call(engine.transition, kernel, states, seed, np.uint32(0), np.float32(0))
-    return rows_of(engine, chains)
-
-
-def row_shapes(engine: Engine, kernel: PyTree, states: PyTree, seed: Seed) -> Storage:
-    return _probe.eval_shape(engine, kernel, states, seed)
-
-
-def allocate(row: PyTree, num_rows: int | None, like: AnyArray) -> PyTree:
-    """Zeros in the namespace of ``like``: one row, or with ``num_rows`` that many."""
-    xp, rows = namespace(like), () if num_rows is None else (num_rows,)
-    return jax.tree.map(
-        lambda leaf: xp.zeros(leaf.shape[:1] + rows + leaf.shape[1:], leaf.dtype), row
-    )
-
-
-def advance(
+def in_step(
     engine: Engine,
     seed: Seed,
     chains: Chains,
@@ -67,7 +46,7 @@ def advance(
     phase: Phase,
     begin: AnyArray | None,
 ) -> tuple[Chains, Storage]:
-    """Run the phase from transition ``begin``, which may be in the middle of a row.
+    """All chains take each transition together.
 
     Under an outer ``vmap``, members have their own lengths and strides, but share the row index:
     otherwise each iteration would copy all of ``storage``.
@@ -75,8 +54,7 @@ def advance(
     stride = 1 if phase.stride is None else phase.stride
 
     def transition(time: AnyArray, chains: Chains) -> Chains:
-        gain = jnp.maximum(phase.first_gain / (1 + np.float32(0.25) * time), phase.least_gain)
-        counter = phase.counter + time
+        counter, gain = phase.counter + time, phase.gain(time)
         return call(engine.transition, chains.kernel, chains.states, seed, counter, gain)
 
     def fill(carry: tuple[AnyArray, AnyArray, Chains, Storage]) -> tuple:
@@ -84,20 +62,15 @@ def advance(
 
         def extend(time: AnyArray, earlier: Chains) -> Chains:
             chains = transition(time, earlier)
-            infos = jax.tree.map(
-                lambda new, old: new.including(old, time > row * stride) if is_info(new) else new,
-                chains.infos,
-                earlier.infos,
-                is_leaf=is_info,
-            )
-            return chains._replace(infos=infos)
+            return chains._replace(infos=_merged(chains.infos, earlier.infos, time > row * stride))
 
         if phase.stride is None:
             stop, chains = row + 1, transition(row, chains)
         else:
             stop = jnp.minimum((row + 1) * stride, phase.length)
             chains = lax.fori_loop(time, stop, extend, chains)
-        return row + 1, stop, chains, _write(storage, rows_of(engine, chains), row)
+        is_complete = stop == (row + 1) * stride
+        return row + 1, stop, chains, storage.including(engine, chains, row, is_complete)
 
     time = np.uint32(0) if begin is None else begin
     row = np.uint32(0) if begin is None else begin // stride
@@ -105,9 +78,60 @@ def advance(
     return lax.while_loop(lambda carry: any_in_batch(carry[1] < phase.length), fill, carry)[2:]
 
 
-def _write(storage: Storage, rows: Storage, index: AnyArray) -> Storage:
-    def write(buffer: AnyArray, value: AnyArray) -> AnyArray:
-        return lax.dynamic_update_index_in_dim(buffer, value, index, axis=1)
+def staggered(
+    engine: Engine,
+    seed: Seed,
+    chains: Chains,
+    storage: Storage,
+    phase: Phase,
+    begin: AnyArray | None,
+) -> tuple[Chains, Storage]:
+    """Each chain of a stepwise kernel keeps its own time, and draws what it would draw in step.
 
-    parts = zip(storage, rows, strict=True)
-    return Storage(*(part and jax.tree.map(write, part, row) for part, row in parts))
+    Transitions are extended until half of the batch is ready for its next, so that few chains
+    wait, and the cost of starting and storing is shared. While their step size is being tuned,
+    the chains of one run still go on together.
+    """
+    steps, stride = engine.steps, 1 if phase.stride is None else phase.stride
+    assert steps is not None
+
+    def advance(carry: tuple[AnyArray, AnyArray, Any, Chains, Storage]) -> tuple:
+        times, is_ready, work, chains, storage = carry
+        kernel, states, infos = chains
+        is_active = times < phase.length
+
+        def is_busy(work: Any) -> AnyArray:
+            return is_active & (work.is_growing | ((phase.first_gain > 0) & work.is_growing.any()))
+
+        quota = sum_in_batch(is_active.sum()) // 2
+        work = lax.while_loop(
+            lambda work: sum_in_batch(is_busy(work).sum()) > quota,
+            lambda work: steps.extend(kernel, states, work),
+            select(is_ready, steps.begin(kernel, states, seed, phase.counter + times), work),
+        )
+        is_ready = is_active & ~is_busy(work)
+        finished, latest = steps.finish(kernel, states, work)
+        kernel = select(is_ready.all(), steps.nudge(kernel, latest, phase.gain(times[0])), kernel)
+        latest = _merged(latest, infos, times % stride > 0)
+        chains = Chains(kernel, *select(is_ready, (finished, latest), (states, infos)))
+        row = jnp.minimum(times, phase.length - 1) // stride
+        times += is_ready
+        storage = storage.including(engine, chains, row, is_ready & (times % stride == 0))
+        return times, is_ready, work, chains, storage
+
+    num_chains = len(jax.tree.leaves(chains.states)[0])
+    times = jnp.full(num_chains, 0 if begin is None else begin, np.uint32)
+    work = jax.eval_shape(steps.begin, chains.kernel, chains.states, seed, times)
+    carry = (times, np.ones(num_chains, bool), jax.tree.map(jnp.zeros_like, work), chains, storage)
+    return lax.while_loop(
+        lambda carry: any_in_batch((carry[0] < phase.length).any()), advance, carry
+    )[3:]
+
+
+def _merged(latest: PyTree, earlier: PyTree, is_same_row: AnyArray) -> PyTree:
+    return jax.tree.map(
+        lambda new, old: new.including(old, is_same_row) if is_info(new) else new,
+        latest,
+        earlier,
+        is_leaf=is_info,
+    )

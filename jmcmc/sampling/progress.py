@@ -1,7 +1,7 @@
 """Keeping an eager run responsive: short calls to compiled code, and a bar when it takes long."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any, Self
 
 _SECONDS_PER_CALL = 0.25
@@ -25,13 +25,12 @@ class Pacer:
         if self._bar is not None:
             self._bar.close()
 
-    def run(self, name: str, length: int, advance: Callable[[int, int], None]) -> None:
-        """Call ``advance(begin, end)``, which must wait for its result, until ``length``."""
-        begin = 0
+    def spans(self, name: str, begin: int, length: int) -> Iterator[tuple[int, int]]:
+        """Successive (begin, end) up to ``length``. The caller must wait for each one's result."""
         while begin < length:
             end = min(begin + self._transitions_per_call, length)
             started = time.perf_counter()
-            advance(begin, end)
+            yield begin, end
             self._learn_pace(end - begin, time.perf_counter() - started)
             self._show(name, begin, end, length)
             begin = end

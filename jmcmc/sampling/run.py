@@ -6,14 +6,12 @@ small computations between them run in NumPy, which halves the time of a first c
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
-from jmcmc.adaptation.base import Adaptation
 from jmcmc.core.arrays import (
     AnyArray,
     is_floating,
@@ -24,77 +22,96 @@ from jmcmc.core.arrays import (
     spoil,
     to_host,
 )
-from jmcmc.core.noise import Seed
-from jmcmc.core.target import Target
-from jmcmc.sampling import checks
-from jmcmc.sampling.engine import FIRST_TRANSITION_COUNTER, Chains, Engine, Started, call
+from jmcmc.sampling import checks, devices, health
+from jmcmc.sampling.checkpoint import Checkpoint
+from jmcmc.sampling.engine import FIRST_TRANSITION_COUNTER, Chains, Engine, Row, Started, call
+from jmcmc.sampling.job import Job, Plan
 from jmcmc.sampling.loop import Phase
 from jmcmc.sampling.progress import Pacer
-from jmcmc.sampling.runner import Runner
+from jmcmc.sampling.runner import EagerRunner, Runner
 from jmcmc.sampling.samples import Bookmark, Outcome
 from jmcmc.sampling.starts import explain_invalid
 from jmcmc.sampling.warmup import WarmupReport, warm_up
 
+MakeRunner = Callable[[Plan, Job, PyTree], Runner]
+Run = Callable[[Plan, MakeRunner, Job, PyTree], Outcome]
 
-class Lengths(NamedTuple):
-    num_draws: int
-    num_warmup: int | None = 0
-    thin: int = 1
-
-
-class Job(NamedTuple):
-    """What every run needs. ``kernel`` is its arrays, and ``adaptation`` is None without warm-up."""
-
-    engine: Engine
-    target: Target
-    adaptation: Adaptation | None
-    kernel: PyTree
-    seed: Seed
+_MAX_COUNTER = np.uint32(2**32 - 1)
+# From here on, improving the starts in NumPy would take longer than compiling that.
+_MIN_CHAINS_FOR_COMPILED_START = 512
 
 
 def execute(
-    run: Callable[..., Outcome], lengths: Lengths, progress: bool | None, *inputs: PyTree
+    run: Run,
+    plan: Plan,
+    job: Job,
+    start: PyTree,
+    progress: bool | None,
+    checkpoint: Callable[[], Checkpoint] | None,
 ) -> Outcome:
-    """``run(lengths, pacer, *inputs)``, with derivatives stopped."""
-    if is_traced(inputs) or is_staging():
-        return _compiled(run, lengths, *jax.lax.stop_gradient(inputs))
-    with Pacer(progress) as pacer, np.errstate(all="ignore"):
-        outcome = run(lengths, pacer, *inputs)
+    """``run``, with derivatives stopped."""
+    is_distributed = plan.mesh is not None and plan.mesh.is_multi_process
+    if is_traced(job, start) or is_staging() or is_distributed:
+        if checkpoint is not None:
+            raise ValueError(
+                "checkpoint needs an eager call in one process: a compiled run cannot write files."
+            )
+        return _compiled(run, plan, *jax.lax.stop_gradient((job, start)))
+    with Pacer(progress) as pacer, np.errstate(all="ignore"), jax.set_mesh(None):
+        outcome = run(plan, partial(EagerRunner, pacer, checkpoint and checkpoint()), job, start)
     return outcome._replace(ok=jax.device_put(outcome.ok))
 
 
-@partial(jax.jit, static_argnums=(0, 1))
-def _compiled(run: Callable[..., Outcome], lengths: Lengths, *inputs: PyTree) -> Outcome:
+@jax.jit(static_argnums=(0, 1))
+def _compiled(run: Run, plan: Plan, job: Job, start: PyTree) -> Outcome:
     with np.errstate(all="ignore"):
-        return run(lengths, None, *inputs)
+        outcome = run(plan, Runner, job, start)
+    # A process can read only what its own devices hold.
+    is_distributed = plan.mesh is not None and plan.mesh.is_multi_process
+    return devices.replicate(outcome, plan.mesh) if is_distributed else outcome
 
 
-def run_from_positions(
-    lengths: Lengths, pacer: Pacer | None, job: Job, positions: PyTree
-) -> Outcome:
-    def init(positions: PyTree) -> Started:
-        return to_host(call(job.engine.begin, job.kernel, job.seed, positions))
-
-    started = init(positions)
-    is_valid = _validate(job, started, positions)
-    kernel, states, adaptation = to_host((job.kernel, started.states, job.adaptation))
-    if adaptation is None:
-        runner = _runner(lengths, pacer, job, kernel, states)
-        chains, report = runner.initial, WarmupReport()
-    else:
-        kernel, states = adaptation.start(kernel, states, lambda positions: init(positions).states)
-        runner = _runner(lengths, pacer, job, kernel, states)
-        schedule = adaptation.schedule(len(started.is_valid))
-        chains, report = warm_up(runner, adaptation, schedule, lengths.num_warmup, is_valid)
+def run_from_positions(plan: Plan, make_runner: MakeRunner, job: Job, positions: PyTree) -> Outcome:
+    if is_traced(positions):
+        positions = devices.divide(positions, plan.mesh)
+    started = to_host(call(job.engine.begin, job.kernel, job.seed, positions))
+    is_valid, num_chains = _validate(job, started, positions), len(started.is_valid)
+    runner = make_runner(plan, job, started.states)
+    kernel, states = to_host(job.kernel), started.states
+    if job.adaptation is not None:
+        is_large = num_chains >= _MIN_CHAINS_FOR_COMPILED_START
+        kernel, states = to_host((_compiled_start if is_large else _start)(job, states))
+    chains = Chains(kernel, states, runner.blank_infos)
+    chains, report, landmark = warm_up(
+        runner, chains, to_host(job.adaptation), plan.num_warmup, is_valid
+    )
     stride = None
-    if adaptation is not None or lengths.thin > 1:
-        stride = report.transitions_per_draw.astype(np.uint32) * np.uint32(lengths.thin)
+    if job.adaptation is not None or plan.thin > 1:
+        spacing = report.transitions_per_draw.astype(np.uint32)
+        # A stride that would overflow stays large enough to be refused.
+        thin = namespace(spacing).minimum(np.uint32(min(plan.thin, 2**31)), _MAX_COUNTER // spacing)
+        stride = spacing * thin
     counter = report.num_transitions.astype(np.uint32) + np.uint32(FIRST_TRANSITION_COUNTER)
-    bookmark = Bookmark(job.seed, counter, stride)
-    return _draw(lengths, job, runner, chains, bookmark, report, is_valid)
+    if landmark is not None:
+        landmark = _recorded(job.engine._replace(begin=None), landmark)
+    bookmark = Bookmark(job.seed, counter, stride, landmark)
+    return _draw(plan, job, runner, chains, bookmark, report, is_valid)
 
 
-def run_from_outcome(lengths: Lengths, pacer: Pacer | None, job: Job, earlier: Outcome) -> Outcome:
+def _start(job: Job, states: PyTree) -> tuple[PyTree, PyTree]:
+    def init(positions: PyTree) -> PyTree:
+        return to_host(call(job.engine.begin, job.kernel, job.seed, positions).states)
+
+    kernel, adaptation = to_host((job.kernel, job.adaptation))
+    assert adaptation is not None
+    return adaptation.start(kernel, states, init)
+
+
+_compiled_start = jax.jit(_start)
+_recorded = jax.jit(Engine.recorded)
+
+
+def run_from_outcome(plan: Plan, make_runner: MakeRunner, job: Job, earlier: Outcome) -> Outcome:
     """``earlier.draws`` holds only the last log density."""
     started = to_host(call(job.engine.begin, job.kernel, earlier.states))
     is_valid = _validate(job, started, earlier.states.position)
@@ -103,10 +120,9 @@ def run_from_outcome(lengths: Lengths, pacer: Pacer | None, job: Job, earlier: O
     rounding = 0.01 + 16 * jnp.finfo(before.dtype).eps * abs(before)
     is_same_target = (abs(started.logdensity - before) <= rounding).all()
     states = select(is_same_target, to_host(earlier.states), started.states)
-    runner = _runner(lengths, pacer, job, job.kernel, states)
-    return _draw(
-        lengths, job, runner, runner.initial, to_host(earlier.bookmark), earlier.warmup, is_valid
-    )
+    runner = make_runner(plan, job, states)
+    chains, _ = runner.restored(Chains(job.kernel, states, runner.blank_infos), None)
+    return _draw(plan, job, runner, chains, to_host(earlier.bookmark), earlier.warmup, is_valid)
 
 
 def _validate(job: Job, started: Started, positions: PyTree) -> AnyArray:
@@ -122,22 +138,8 @@ def _validate(job: Job, started: Started, positions: PyTree) -> AnyArray:
     return is_valid
 
 
-def _runner(lengths: Lengths, pacer: Pacer | None, job: Job, kernel: PyTree, states: Any) -> Runner:
-    num_chains = len(jax.tree.leaves(states)[0])
-    window_rows = 0 if job.adaptation is None else job.adaptation.schedule(num_chains).rows
-    return Runner(
-        job.engine,
-        job.seed,
-        kernel,
-        states,
-        num_draws=lengths.num_draws,
-        window_rows=window_rows,
-        pacer=pacer,
-    )
-
-
 def _draw(
-    lengths: Lengths,
+    plan: Plan,
     job: Job,
     runner: Runner,
     chains: Chains,
@@ -145,14 +147,25 @@ def _draw(
     report: WarmupReport,
     is_valid: AnyArray,
 ) -> Outcome:
-    stride = 1 if bookmark.stride is None else bookmark.stride
-    is_eager = not is_traced(is_valid)
-    length = lengths.num_draws * (int(stride) if is_eager else stride * is_valid.astype(np.uint32))
-    chains, draws = runner.draws(chains, Phase(bookmark.counter, length, bookmark.stride))
-    states = chains.states
+    stride = np.uint32(1) if bookmark.stride is None else bookmark.stride
+    is_eager, num_draws = not is_traced(is_valid), np.uint32(min(plan.num_draws, 2**32 - 1))
+    is_valid &= (_MAX_COUNTER - bookmark.counter) // stride > num_draws
+    if is_eager and not is_valid:
+        raise ValueError(
+            f"A chain can take at most {_MAX_COUNTER:,} transitions from one key. Lower "
+            "thin or num_draws, or start a new run from the last positions."
+        )
+    length = num_draws * stride * is_valid.astype(np.uint32)
+    chains, storage = runner.draws(chains, Phase(bookmark.counter, length, bookmark.stride))
+    draws, moments, states = storage.draws, storage.stream and storage.stream.moments, chains.states
     if not is_eager:
-        draws, states = spoil((draws, states), is_valid)
-    health = checks.examine(to_host(draws), is_position=job.engine.record is None)
-    ok = is_valid & checks.is_healthy(health, *draws.logdensity.shape)
+        draws, moments, states = spoil((draws, moments, states), is_valid)
+    findings = judge(draws, bookmark, report, is_position=job.engine.record is None)
+    ok = is_valid & checks.is_healthy(findings)
     bookmark = bookmark._replace(counter=bookmark.counter + length)
-    return Outcome(draws, chains.kernel, states, bookmark, report, health, ok)
+    return Outcome(draws, moments, chains.kernel, states, bookmark, report, findings, ok)
+
+
+def judge(draws: Row, bookmark: Bookmark, report: WarmupReport, is_position: bool) -> health.Health:
+    thin = 1 if bookmark.stride is None else bookmark.stride / report.transitions_per_draw
+    return health.examine(draws, bookmark.landmark, is_position, thin)

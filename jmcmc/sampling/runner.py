@@ -1,81 +1,125 @@
 """Driving the loop: in one piece under tracing, and in paced calls in an eager run."""
 
+from typing import NamedTuple, TypeVar
+
 import jax
 import numpy as np
 from jaxtyping import PyTree
 
-from jmcmc.core.arrays import cast_like, to_host
-from jmcmc.core.noise import Seed
-from jmcmc.sampling.engine import QUICK_COMPILATION, Chains, Engine, Row
-from jmcmc.sampling.loop import Phase, Storage, advance, allocate, row_shapes
+from jmcmc.core.arrays import AnyArray, cast_like, to_host
+from jmcmc.sampling import devices, loop
+from jmcmc.sampling.checkpoint import Checkpoint
+from jmcmc.sampling.engine import QUICK_COMPILATION, Chains, Row
+from jmcmc.sampling.job import Job, Plan
+from jmcmc.sampling.loop import Phase
 from jmcmc.sampling.progress import Pacer
+from jmcmc.sampling.storage import Storage, allocate
 
-_COUNTER_LIMIT = 2**32
-_advance_eagerly = jax.jit(advance, donate_argnames="storage", compiler_options=QUICK_COMPILATION)
+T = TypeVar("T")
+
+_MIN_STAGGERED_CHAINS = 16
 
 
 class Runner:
-    """Runs the phases of one call. ``pacer`` is ``None`` under tracing.
+    """Runs the phases of one call under tracing."""
 
-    An eager run keeps both stores in every phase, so that one compiled program serves them all.
-    """
+    def __init__(self, plan: Plan, job: Job, states: PyTree) -> None:
+        self._mesh = plan.mesh
+        self._storage, self.blank_infos = allocate(plan, job, states)
+        engine = job.engine._replace(begin=None)
+        is_staggered = engine.steps is not None and self._is_batch(len(jax.tree.leaves(states)[0]))
+        self._loop: loop.Loop = loop.staggered if is_staggered else loop.in_step
+        if not is_staggered:
+            engine = engine._replace(steps=None)
+        self._engine, self._seed = devices.replicate((engine, job.seed), plan.mesh)
 
-    def __init__(
-        self,
-        engine: Engine,
-        seed: Seed,
-        kernel: PyTree,
-        states: PyTree,
-        *,
-        num_draws: int,
-        window_rows: int,
-        pacer: Pacer | None,
-    ) -> None:
-        self._engine, self._seed, self._pacer = engine._replace(begin=None), seed, pacer
-        shapes = row_shapes(self._engine, kernel, states, seed)
-        self._storage = Storage(
-            allocate(shapes.draws, num_draws, like=seed),
-            allocate(shapes.window, window_rows, like=seed) if window_rows else None,
-        )
-        self.initial = Chains(kernel, states, allocate(shapes.draws.infos, None, like=seed))
+    def _is_batch(self, num_chains: int) -> bool:
+        return num_chains >= _MIN_STAGGERED_CHAINS
+
+    def restored(self, chains: Chains, warmup: T) -> tuple[Chains, T]:
+        """The chains and the state of warm-up, or those of an earlier try of the same call."""
+        return chains, warmup
+
+    def remember(self, chains: Chains, warmup: PyTree) -> None:
+        """Called after each window, with what ``restored`` may return to a later try."""
 
     def window(self, chains: Chains, phase: Phase) -> tuple[Chains, Row]:
-        if self._pacer is None:
-            chains, storage = self._whole(chains, self._storage._replace(draws=None), phase)
-            return chains, storage.window
-        chains = self._paced("warm-up", chains, phase)
+        chains, storage = self._whole(chains, Storage(None, self._storage.window), phase)
+        return chains, storage.window
+
+    def draws(self, chains: Chains, phase: Phase) -> tuple[Chains, Storage]:
+        return self._whole(chains, self._storage._replace(window=None), phase)
+
+    def _whole(self, chains: Chains, storage: Storage, phase: Phase) -> tuple[Chains, Storage]:
+        return self._loop(
+            self._engine, self._seed, self._placed(chains), storage, _typed(phase), None
+        )
+
+    def _placed(self, chains: Chains) -> Chains:
+        kernel = devices.replicate(chains.kernel, self._mesh)
+        return Chains(kernel, *devices.divide(chains[1:], self._mesh))
+
+
+class _Snapshot(NamedTuple):
+    """What a checkpoint holds. The paths to its leaves are names in the file."""
+
+    chains: Chains
+    warmup: PyTree
+    time: AnyArray
+    """Transitions since warm-up."""
+    storage: Storage
+
+
+@jax.jit(static_argnums=0, donate_argnums=1, compiler_options=QUICK_COMPILATION)
+def _advance(run: loop.Loop, storage: Storage, before: tuple, after: tuple) -> tuple:
+    return run(*before, storage, *after)
+
+
+class EagerRunner(Runner):
+    """Keeps all stores in every phase, so that one compiled program serves them all."""
+
+    def __init__(
+        self, pacer: Pacer, checkpoint: Checkpoint | None, plan: Plan, job: Job, states: PyTree
+    ) -> None:
+        super().__init__(plan, job, states)
+        self._pacer, self._checkpoint, self._time = pacer, checkpoint, 0
+
+    def restored(self, chains: Chains, warmup: T) -> tuple[Chains, T]:
+        self._warmup = warmup
+        if self._checkpoint and (saved := self._checkpoint.load(self._snapshot(chains))):
+            chains, self._warmup, self._time = saved.chains, saved.warmup, int(saved.time)
+            self._storage = saved.storage._replace(window=self._storage.window)
+        return chains, self._warmup
+
+    def remember(self, chains: Chains, warmup: PyTree) -> None:
+        self._warmup = warmup
+        if self._checkpoint and self._checkpoint.is_due:
+            self._checkpoint.save(self._snapshot(chains))
+
+    def window(self, chains: Chains, phase: Phase) -> tuple[Chains, Row]:
+        for begin, end in self._pacer.spans("warm-up", 0, int(phase.length)):
+            chains = self._span(chains, phase, begin, end)
         # A copy, because the next call takes over this memory.
         return to_host(chains), jax.tree.map(np.array, self._storage.window)
 
-    def draws(self, chains: Chains, phase: Phase) -> tuple[Chains, Row]:
-        if self._pacer is None:
-            chains, storage = self._whole(chains, self._storage._replace(window=None), phase)
-            return chains, storage.draws
-        chains = self._paced("sampling", chains, phase)
-        return chains, self._storage.draws
+    def draws(self, chains: Chains, phase: Phase) -> tuple[Chains, Storage]:
+        length = int(phase.length)
+        for begin, self._time in self._pacer.spans("sampling", self._time, length):
+            chains = self._span(chains, phase, begin, self._time)
+            if self._checkpoint and (self._checkpoint.is_due or self._time == length):
+                self._checkpoint.save(self._snapshot(chains))
+        return jax.device_put((chains, self._storage._replace(window=None)))
 
-    def _whole(self, chains: Chains, storage: Storage, phase: Phase) -> tuple[Chains, Storage]:
-        return advance(self._engine, self._seed, chains, storage, _typed(phase), None)
-
-    def _paced(self, name: str, chains: Chains, phase: Phase) -> Chains:
-        assert self._pacer is not None
-        if int(phase.counter) + int(phase.length) >= _COUNTER_LIMIT:
-            raise ValueError(
-                f"A chain can take at most {_COUNTER_LIMIT:,} transitions from one key. Lower "
-                "thin or num_draws, or start a new run from the last positions."
-            )
-        typed = _typed(phase)
-
-        def run(begin: int, end: int) -> None:
-            nonlocal chains
-            part = typed._replace(length=np.uint32(end))
-            chains, self._storage = _advance_eagerly(
-                self._engine, self._seed, chains, self._storage, part, np.uint32(begin)
-            )
-            self._storage.draws.logdensity.block_until_ready()
-
-        self._pacer.run(name, int(phase.length), run)
+    def _span(self, chains: Chains, phase: Phase, begin: int, end: int) -> Chains:
+        span = (_typed(phase._replace(length=end)), np.uint32(begin))
+        before = (self._engine, self._seed, self._placed(chains))
+        chains, self._storage = _advance(self._loop, self._storage, before, span)
+        self._storage.draws.logdensity.block_until_ready()
         return chains
+
+    def _snapshot(self, chains: Chains) -> _Snapshot:
+        storage = self._storage._replace(window=None)
+        return _Snapshot(chains, self._warmup, np.uint32(self._time), storage)
 
 
 def _typed(phase: Phase) -> Phase:

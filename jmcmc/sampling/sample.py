@@ -1,9 +1,13 @@
 """``sample`` and ``resume``: checking what users pass, and handing it to a run."""
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
+import jax
 from jax import Array
+from jax.sharding import Mesh
 from jaxtyping import PyTree
 
 from jmcmc.core.arrays import is_traced, replace, to_host
@@ -16,10 +20,15 @@ from jmcmc.core.status import warn
 from jmcmc.core.target import stage_target
 from jmcmc.kernels.base import Kernel, as_kernel
 from jmcmc.kernels.mams import MAMS
+from jmcmc.sampling.checkpoint import Checkpoint
+from jmcmc.sampling.devices import as_mesh, require_divisible
 from jmcmc.sampling.engine import Row, bind
-from jmcmc.sampling.run import Job, Lengths, execute, run_from_outcome, run_from_positions
+from jmcmc.sampling.job import Job, Plan
+from jmcmc.sampling.run import execute, run_from_outcome, run_from_positions
 from jmcmc.sampling.samples import REFUSAL, Samples, Settings
 from jmcmc.sampling.starts import initial_positions
+
+_DIFFERENTIABLE = ("draws", "moments", "kernel", "states")
 
 
 def sample(
@@ -36,6 +45,9 @@ def sample(
     num_draws: int = 1000,
     thin: int = 1,
     record: Callable[[PyTree], PyTree] | None = None,
+    store_draws: bool = True,
+    devices: Sequence[Any] | Mesh | None = None,
+    checkpoint: str | os.PathLike | None = None,
     progress: bool | None = None,
 ) -> Samples:
     """Tune a kernel to a log density, run Markov chains, and check them.
@@ -58,6 +70,10 @@ def sample(
         num_draws: To keep from each chain.
         thin: Keep one draw in this many.
         record: ``record(position)`` is stored in place of the position.
+        store_draws: If false, only ``samples.mean`` and ``samples.variance`` are kept.
+        devices: A list or a mesh to divide the chains among. By default, the devices that
+            ``initial_position`` is sharded over.
+        checkpoint: A file in which an eager run saves itself. The same call continues from it.
         progress: Whether an eager run shows a bar. By default it does after two seconds.
 
     >>> samples = jmcmc.sample(jax.random.key(0), lambda x: -x @ x / 2, jnp.zeros(3))
@@ -67,30 +83,43 @@ def sample(
     seed = to_host(seed_of(as_key(key)))
     require_callable("logdensity", logdensity, "logdensity(position, *args)")
     kernel = MAMS() if kernel is None else as_kernel(kernel)
-    lengths = Lengths(
+    mesh = as_mesh(devices, initial_position)
+    plan = Plan(
         num_draws=as_count("num_draws", num_draws),
         num_warmup=None if num_warmup is None else as_count("num_warmup", num_warmup, minimum=0),
         thin=as_count("thin", thin),
+        store_draws=bool(store_draws),
+        mesh=mesh,
     )
     if record is not None:
         require_callable("record", record, "record(position)")
         record = as_pytree_callable(record)
+
+    def default_num_chains(size: int) -> int:
+        wanted = kernel.default_num_chains(size)
+        return wanted if mesh is None else wanted + -wanted % mesh.size
+
     positions = initial_positions(
-        seed, initial_position, num_chains, chain_axis, kernel.default_num_chains
+        seed, initial_position, num_chains, chain_axis, default_num_chains
     )
+    require_divisible(len(jax.tree.leaves(positions)[0]), mesh)
+    call = {"kernel": kernel, "initial_position": positions}
     position = shape_of(positions, leading_axes=1)
     target = stage_target(logdensity, position, args, support)
 
     adaptation = None
-    if lengths.num_warmup != 0:
+    if plan.num_warmup != 0:
         adaptation = kernel.adaptation(target, position)
         kernel = adaptation.prepare(to_host(kernel))
     arrays, code = split_code(kernel)
     engine = bind(kernel, target, adaptation, record, positions=positions)
     job = Job(engine, target, adaptation, arrays, seed)
-    outcome = execute(run_from_positions, lengths, progress, job, positions)
-    settings = Settings(target.support, code, split_code(record))
-    return _checked(Samples(outcome, settings, adaptation is not None, sensitivity(job, positions)))
+    saving = _checkpoint(checkpoint, plan, job, call)
+    outcome = execute(run_from_positions, plan, job, positions, progress, saving)
+    settings = Settings(
+        target.support, code, split_code(record), adaptation is not None, plan.store_draws, mesh
+    )
+    return checked(Samples(outcome, settings, sensitivity(job, positions)))
 
 
 def resume(
@@ -99,9 +128,10 @@ def resume(
     *,
     args: tuple[Any, ...] = (),
     num_draws: int = 1000,
+    checkpoint: str | os.PathLike | None = None,
     progress: bool | None = None,
 ) -> Samples:
-    """The next draws of a run, with its tuned kernel, ``support``, ``thin`` and ``record``.
+    """The next draws of a run, with its tuned kernel and its other settings.
 
     With the same target, they are the draws that an unbroken run would have made. With new data,
     the chains follow the new target from where they stand.
@@ -113,8 +143,9 @@ def resume(
             "The second argument, samples, must be the result of sample or resume, but it is of "
             f"type {type(samples).__name__}."
         )
-    lengths = Lengths(as_count("num_draws", num_draws))
     earlier, settings = samples.outcome, samples.settings
+    num_draws = as_count("num_draws", num_draws)
+    plan = Plan(num_draws, store_draws=settings.store_draws, mesh=settings.mesh)
     if earlier.ok.shape:
         raise ValueError("samples holds a batch of runs. Map resume over it with jax.vmap.")
     positions = earlier.states.position
@@ -123,20 +154,36 @@ def resume(
 
     kernel = settings.kernel.join(earlier.kernel)
     # With no gain it changes nothing, but the very same loop is sure to round in the same way.
-    adaptation = kernel.adaptation(target, position) if samples.was_warmed_up else None
-    record = settings.record[1].join(settings.record[0])
+    adaptation = kernel.adaptation(target, position) if settings.was_warmed_up else None
+    record = settings.recorder()
     engine = bind(kernel, target, adaptation, record, positions=positions, states=earlier.states)
     job = Job(engine, target, adaptation, earlier.kernel, to_host(earlier.bookmark.seed))
     last = Row(None, to_host(earlier.draws.logdensity)[:, -1], None)
-    outcome = execute(run_from_outcome, lengths, progress, job, earlier._replace(draws=last))
-    token = sensitivity(job, samples.token)
-    return _checked(Samples(outcome, settings, samples.was_warmed_up, token))
+    saving = _checkpoint(checkpoint, plan, job, {"samples": (kernel, positions, earlier.bookmark)})
+    outcome = execute(run_from_outcome, plan, job, earlier._replace(draws=last), progress, saving)
+    return checked(Samples(outcome, settings, sensitivity(job, samples.token)))
 
 
-def _checked(samples: Samples) -> Samples:
+def _checkpoint(
+    path: str | os.PathLike | None, plan: Plan, job: Job, call: dict[str, Any]
+) -> Callable[[], Checkpoint] | None:
+    if path is None:
+        return None
+    call = call | {"key": job.seed} | plan._replace(mesh=None)._asdict()
+    return partial(Checkpoint, path, call, partial(_probe, job))
+
+
+@jax.jit
+def _probe(job: Job, positions: PyTree) -> PyTree:
+    recorded = job.engine.record and job.engine.recorded(positions)
+    return {"logdensity": jax.vmap(job.target)(positions), "record": recorded}
+
+
+def checked(samples: Samples) -> Samples:
+    """Warn if the run failed, and guard its leaves against derivatives."""
     if not is_traced(samples.outcome.health, samples.ok) and not samples.ok:
         warn(samples.problems, stacklevel=3)
     # The properties guard themselves, but jax.tree.leaves(samples) goes round them.
-    parts = {name: getattr(samples.outcome, name) for name in ("draws", "kernel", "states")}
+    parts = {name: getattr(samples.outcome, name) for name in _DIFFERENTIABLE}
     guarded = poison_derivative(parts, samples.token, REFUSAL)
     return replace(samples, outcome=samples.outcome._replace(**guarded))

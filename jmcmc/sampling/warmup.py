@@ -5,11 +5,13 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
+from jaxtyping import PyTree
 
 from jmcmc.adaptation import restart
 from jmcmc.adaptation.base import Adaptation, Schedule, Window
 from jmcmc.core.arrays import AnyArray, cast_like, cond, namespace, while_loop
 from jmcmc.sampling.engine import FIRST_TRANSITION_COUNTER, Chains, Row
+from jmcmc.sampling.health import MANY_CHAINS
 from jmcmc.sampling.loop import Phase
 from jmcmc.sampling.runner import Runner
 
@@ -38,58 +40,71 @@ class _Next(NamedTuple):
 
 
 class _Progress(NamedTuple):
-    chains: Chains
     report: WarmupReport
     next: _Next
+    landmark: PyTree
+    """For many chains, their positions before the latest window that retuned."""
 
 
 def warm_up(
     runner: Runner,
-    adaptation: Adaptation,
-    schedule: Schedule,
+    chains: Chains,
+    adaptation: Adaptation | None,
     num_warmup: int | None,
     is_valid: AnyArray,
-) -> tuple[Chains, WarmupReport]:
-    """Run for ``num_warmup`` transitions, or with ``None`` for as long as the kernel needs."""
-    xp = namespace(is_valid)
-    positions = jax.tree.leaves(runner.initial.states.position)
-    size = sum(math.prod(leaf.shape[1:]) for leaf in positions)
+) -> tuple[Chains, WarmupReport, PyTree]:
+    """Run for ``num_warmup`` transitions, or with ``None`` for as long as the kernel needs.
 
-    def run_window(progress: _Progress) -> _Progress:
-        chains, report, current = progress
+    Returns the chains, a report, and the landmark that the checks need for many chains.
+    """
+    positions = jax.tree.leaves(chains.states.position)
+    num_chains, size = len(positions[0]), sum(math.prod(leaf.shape[1:]) for leaf in positions)
+
+    def landmark_of(chains: Chains) -> PyTree:
+        return chains.states.position if num_chains >= MANY_CHAINS else None
+
+    if adaptation is None:
+        return runner.restored(chains, None)[0], WarmupReport(), landmark_of(chains)
+    xp, schedule = namespace(is_valid), adaptation.schedule(num_chains)
+
+    def run_window(carry: tuple[Chains, _Progress]) -> tuple[Chains, _Progress]:
+        before, progress = carry
+        report, current, landmark = progress
         stride = xp.maximum(-(-current.length // schedule.rows), 1)
         counter = FIRST_TRANSITION_COUNTER + report.num_transitions
         least_gain = xp.where(current.is_closing, 0, _LEAST_GAIN)
         chains, rows = runner.window(
-            chains, Phase(counter, current.length, stride, _FIRST_GAIN, least_gain)
+            before, Phase(counter, current.length, stride, _FIRST_GAIN, least_gain)
         )
         is_filled = xp.arange(schedule.rows) * stride < current.length
         window = Window(rows.values, xp.broadcast_to(is_filled, rows.logdensity.shape), stride)
         report = report._replace(num_transitions=report.num_transitions + current.length)
 
-        def close() -> _Progress:
+        def close() -> tuple[Chains, _Progress]:
             spacing = adaptation.transitions_per_draw(chains.kernel, window)
-            closed = report._replace(transitions_per_draw=spacing)
-            return _Progress(chains, *cast_like((closed, current._replace(length=0)), progress[1:]))
+            closed = (report._replace(transitions_per_draw=spacing), current._replace(length=0))
+            return chains, _Progress(*cast_like(closed, progress[:2]), landmark)
 
-        def retune() -> _Progress:
+        def retune() -> tuple[Chains, _Progress]:
             retuned, num_restarts, is_settled, is_lost = _retune(
                 adaptation, chains, rows, window, size
             )
             counted = report._replace(num_restarts=report.num_restarts + num_restarts)
             upcoming = _after(current, schedule, is_settled, is_lost, num_warmup is None)
             upcoming = _within_budget(upcoming, schedule, num_warmup, report.num_transitions)
-            return _Progress(retuned, *cast_like((counted, upcoming), progress[1:]))
+            typed = cast_like((counted, upcoming), progress[:2])
+            return retuned, _Progress(*typed, landmark_of(before))
 
-        return cond(current.is_closing, close, retune)
+        carry = cond(current.is_closing, close, retune)
+        runner.remember(*carry)
+        return carry
 
     first = _Next(np.int32(schedule.first), np.False_, np.int32(0))
     first = cast_like(_within_budget(first, schedule, num_warmup, np.int32(0)), first)
-    start = _Progress(
-        runner.initial, WarmupReport(), first._replace(length=first.length * is_valid)
-    )
-    chains, report, _ = while_loop(lambda progress: progress.next.length > 0, run_window, start)
-    return chains, report
+    first = first._replace(length=first.length * is_valid)
+    start = runner.restored(chains, _Progress(WarmupReport(), first, landmark_of(chains)))
+    chains, progress = while_loop(lambda carry: carry[1].next.length > 0, run_window, start)
+    return chains, progress.report, progress.landmark
 
 
 def _retune(

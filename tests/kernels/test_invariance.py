@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from jmcmc import Metropolis, proposals, support
+from jmcmc import MAMS, Metropolis, proposals, support
 from tests.invariance import assert_invariant, check_invariance
 
 
@@ -158,3 +158,7 @@ def test_false_failures_are_no_commoner_than_stated():
         for s in range(num_runs)
     )
     assert failures <= stats.binom.isf(1e-4, num_runs, rate)
+
+
+def test_mams_stays_exact_in_float32_when_its_step_is_far_too_long():
+    assert_invariant(MAMS(3, 3, jitter=0.4), normal_logdensity, normal_draws)
