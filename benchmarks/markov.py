@@ -1,6 +1,6 @@
 """Finite chains beside QuantEcon, NumPy and SciPy, in float64.
 
-Run ``python -m benchmarks.markov [dense] [small] [sparse] [simulate]``.
+Run ``python -m benchmarks.markov [dense] [batched] [eager] [large_sparse] [simulate]``.
 """
 
 import sys
@@ -53,7 +53,7 @@ def dense():
         print_target(f"{size} states, 6 s over the first call", 6 / max(firsts), 1)
 
 
-def small():
+def batched():
     def row(shape):
         P = random_chains(*shape)
         calls = markov.stationary, jax.value_and_grad(mean_state)
@@ -63,11 +63,17 @@ def small():
     header = ["chains, states", "jmcmc", "NumPy", "with gradient"]
     rows = print_table(header, map(row, [(10_000, 8), (1_000, 32)]))
     print_target("10,000 chains, against NumPy", rows[0][2] / rows[0][1], 2)
-    P = jnp.asarray(random_chains(8))
-    ours = seconds(markov.stationary, P, repeats=2000)
-    theirs = seconds(jnp.linalg.solve, P, P[0], repeats=2000)
-    print(f"One eager call on 8 states: {ours:.2g} s, and {theirs:.2g} s for jnp.linalg.solve")
-    print_target("An eager call, against jnp.linalg.solve", theirs / ours, 0.5)
+    print_target("10,000 chains, value over value and gradient", rows[0][1] / rows[0][3], 1 / 2.5)
+
+
+def eager():
+    def row(size):
+        P = jnp.asarray(random_chains(size))
+        ours = seconds(markov.stationary, P, repeats=2000)
+        return size, ours, seconds(jnp.linalg.solve, P, P[0], repeats=2000)
+
+    for size, ours, peer in print_table(["states", "jmcmc", "solve"], map(row, (3, 8, 16))):
+        print_target(f"{size} states, against jnp.linalg.solve", peer / ours, 0.5)
 
 
 def superlu(P):
@@ -97,15 +103,11 @@ def power_iteration(P):
 
 
 def large_sparse():
+    iterative = [arpack, bicgstab, power_iteration]
     cases = [
         ("birth-death", partial(markov_chains.birth_death, 10**6), [superlu], 2),
         ("tandem queue", partial(markov_chains.tandem_queue, 316), [superlu], 1),
-        (
-            "random graph",
-            partial(markov_chains.random_graph, 10**6),
-            [bicgstab, power_iteration],
-            1,
-        ),
+        ("random graph", partial(markov_chains.random_graph, 10**6), iterative, 1),
         ("Ising", partial(markov_chains.ising, 4, 2.0), [power_iteration], 0),
     ]
     for name, build, peers, target in cases:
@@ -113,7 +115,7 @@ def large_sparse():
 
         def row(solve, P=P, exact=exact):
             results = []
-            time = seconds(lambda: results.append(np.asarray(solve(P))), repeats=3)
+            time = seconds(lambda: results.append(np.asarray(solve(P))), repeats=2)
             return solve.__name__, time, np.abs(results[0] / results[0].sum() - exact).sum()
 
         ours, *others = print_table(
@@ -131,13 +133,11 @@ def simulate():
         P, start = random_chains(size), np.zeros(paths, int)
         ours = seconds(markov.simulate, jax.random.key(0), P, start, steps)
         rng = np.random.default_rng(0)
-        return (
-            *case,
-            ours,
-            seconds(lambda: MarkovChain(P).simulate_indices(steps + 1, start[()], None, rng)),
-        )
+        peer = seconds(lambda: MarkovChain(P).simulate_indices(steps + 1, start, None, rng))
+        return *case, ours, peer
 
-    cases = [(size, *shape) for size in (10, 100, 1000) for shape in [((), 10**6), (10**4, 1000)]]
+    shapes = [(1, 10**6), (1, 10**7), (10**4, 1000)]
+    cases = [(size, *shape) for size in (10, 100, 1000) for shape in shapes]
     for *case, ours, peer in print_table(
         ["states", "paths", "steps", "jmcmc", "QuantEcon"], map(row, cases)
     ):
@@ -146,6 +146,6 @@ def simulate():
 
 if __name__ == "__main__":
     jax.config.update("jax_enable_x64", True)
-    parts = {"dense": dense, "small": small, "sparse": large_sparse, "simulate": simulate}
+    parts = {part.__name__: part for part in (dense, batched, eager, large_sparse, simulate)}
     for part in sys.argv[1:] or parts:
         parts[part]()

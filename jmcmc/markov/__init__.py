@@ -9,7 +9,7 @@ from jmcmc.markov.chain import Rates, Sparse
 from jmcmc.markov.deviation import asymptotic_variance, fundamental_matrix, kemeny_constant, poisson
 from jmcmc.markov.equilibrium import stationary, stationary_distributions
 from jmcmc.markov.estimation import estimate
-from jmcmc.markov.evolution import distribution, mixing_time, total_variation
+from jmcmc.markov.evolution import distribution
 from jmcmc.markov.hastings import metropolis
 from jmcmc.markov.hitting import (
     absorption_probabilities,
@@ -18,6 +18,7 @@ from jmcmc.markov.hitting import (
     return_times,
 )
 from jmcmc.markov.limits import limiting
+from jmcmc.markov.mixing import mixing_time, total_variation
 from jmcmc.markov.paths import JumpPath, simulate
 from jmcmc.markov.spectrum import spectral_gap
 from jmcmc.markov.structure import (

@@ -176,6 +176,9 @@ class Chain(eqx.Module):
         leaving, fixed = self.sum_out(self.weights), jax.lax.stop_gradient
         return fixed(self.diagonal) - (leaving - fixed(leaving))
 
+    def any_out(self, per_edge: AnyArray) -> Mask:
+        return self.sum_out(per_edge.astype(np.int32)) > 0
+
     def differences(self, per_state: PerState) -> PerEdge:
         return self.at_target(per_state) - self.at_source(per_state)
 
@@ -206,6 +209,9 @@ class DenseChain(Chain):
 
     def sum_in(self, per_edge: AnyArray) -> AnyArray:
         return per_edge.sum(0)
+
+    def any_out(self, per_edge: AnyArray) -> Mask:
+        return per_edge.any(1) if per_edge.ndim == 2 else lanes.total(per_edge, jnp.logical_or, 1)
 
     @property
     def diagonal(self) -> PerState:

@@ -51,11 +51,13 @@ def _marked(chain: Chain) -> Chain:
 def sound_rows(chain: Chain) -> Mask:
     """Whether each row has the right sum and nothing negative off the diagonal."""
     values, tolerance = chain.values, SUM_TOLERANCE
+    total = chain.sum_out(values)
     if is_traced(chain) or values.min(initial=0) != 0:
-        values = namespace(chain).where((values >= 0) | chain.is_loop, values, np.nan)
+        has_negative = chain.any_out((values < 0) & ~chain.is_loop)
+        total = namespace(chain).where(has_negative, np.nan, total)
     elif not chain.is_continuous:
-        return abs(chain.sum_out(values) - 1) <= tolerance
-    total, diagonal = chain.sum_out(values), chain.diagonal
+        return abs(total - 1) <= tolerance
+    diagonal = chain.diagonal
     if isinstance(chain, SparseChain) and is_traced(chain):
         # A scatter adds in sequence, so each entry of a long row brings its own rounding.
         tolerance += chain.sum_out(jnp.full_like(values, np.finfo(chain.dtype).eps / 2))

@@ -58,7 +58,8 @@ class DenseSolver(eqx.Module):
     def _jumps(self) -> Float[Array, "n n+1"]:
         """Where each state is first seen among later ones. The last column is the sink."""
         to_sink = _lower(self.factor, self.is_stopped.astype(self.factor.dtype))
-        return jnp.concatenate([jnp.triu(self.factor, 1), to_sink[:, None]], 1)
+        later = jnp.triu(jnp.pad(self.factor, ((0, 0), (0, 1))), 1)
+        return jnp.where(jnp.arange(len(later) + 1) == len(later), to_sink[:, None], later)
 
 
 def stationary(chain: Chain) -> PerState:
@@ -71,6 +72,7 @@ def attempt(chain: Chain) -> tuple[PerState, Bool[Array, ""], Bool[Array, ""]]:
     """The results of ``gth.stationary``, and whether the chain is valid, in one pass over it."""
 
     def solve(values: Square) -> tuple[Array, ...]:
+        values = computed_once(values) if values.ndim > 2 else values  # Transposed only once.
         is_sound = checks.sound_rows(replace(chain, values=values, is_valid=True))
         return *gth.stationary(values), total(is_sound, jnp.logical_and)
 
@@ -143,6 +145,11 @@ _upper = partial(_substitute, lower=False)
 _lower_transposed = partial(_substitute, lower=True, transposed=True)
 
 
+def _likeliest(jump: Vector) -> Array:
+    """An ``argmax`` in two plain reductions, which run several times faster."""
+    return jnp.where(jump == jump.max(), index_like(jump), 0).max()
+
+
 @partial(batch_last, max_size=_SMALL)
 def _leads(jumps: Array, gains: Vector) -> Array:
     """h[k] − h[l] for k < l, where h[k] = gains[k] + jumps[k] · h and h is 0 at the sink."""
@@ -152,13 +159,12 @@ def _leads(jumps: Array, gains: Vector) -> Array:
         if len(jumps) <= _SMALL:
             row = sum(jump[via] * (leads[via] - leads[:, via]) for via in range(1, len(jump)))
         else:  # Measuring from the likeliest successor is as accurate, and n times less work.
-            nearest = take(successors, k)
+            nearest = _likeliest(jump)
             base = take(leads, nearest) - take(leads, nearest, 1)
             row = base - (jump * base).sum(0)
         row = jnp.where(index_like(row) > k, row + take(gains, k), 0)
         return put(leads, computed_once(row), k)
 
-    successors = jumps.argmax(1)
     empty = jnp.zeros((len(jumps) + 1, *jumps.shape[1:]), jumps.dtype)
     return loop(len(jumps), step, empty, reverse=True)
 
@@ -176,9 +182,8 @@ def _reroute(jumps: Array, pairs: Array) -> Vector:
         if len(jumps) <= _SMALL:
             pairs += jump[:, None] * net[None]
         else:
-            nearest = take(successors, k)
+            nearest = _likeliest(jump)
             pairs = put(pairs, take(pairs, nearest) + (net - handed * jump), nearest)
         return pairs, put(totals, handed, k)
 
-    successors = jumps.argmax(1)
     return loop(len(jumps), step, (pairs, jnp.zeros_like(jumps[:, 0])))[1]

@@ -10,7 +10,16 @@ from jaxtyping import Float
 
 from jmcmc.core.arrays import is_traced, replace, spoil
 from jmcmc.markov import checks, dense, graph, linear, wide
-from jmcmc.markov.chain import Chain, DenseChain, PerState, SparseChain, as_chain
+from jmcmc.markov.chain import (
+    Chain,
+    DenseChain,
+    PerState,
+    Rates,
+    Sparse,
+    SparseChain,
+    as_chain,
+    as_matrix,
+)
 from jmcmc.markov.graph import Classes, Labels
 from jmcmc.markov.sparse.bridge import on_host, per_state
 
@@ -31,12 +40,13 @@ def stationary(P: Any) -> Float[Array, " n"]:
     >>> stationary([[0.9, 0.1], [0.3, 0.7]])
     Array([0.75, 0.25], dtype=float32)
     """
-    if isinstance(P, jax.Array) and not isinstance(P, jax.core.Tracer):
+    matrix = P if isinstance(P, (jax.Array, Rates)) else as_matrix("P", P)
+    if not isinstance(matrix, (jax.core.Tracer, Rates, Sparse)):
         # The common call is one dispatch. Anything amiss gives NaN, and is looked into below.
-        mass = _quick_stationary(P)
+        mass = _quick_stationary(matrix)
         if not isinstance(mass, jax.core.Tracer) and np.asarray(mass).item(0) >= 0:
             return mass
-    return stationary_of(as_chain(P))
+    return stationary_of(as_chain(matrix))
 
 
 def stationary_of(chain: Chain) -> PerState:

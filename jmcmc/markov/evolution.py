@@ -1,4 +1,4 @@
-"""Distributions after a finite time, and how fast they approach equilibrium."""
+"""Distributions after a finite time."""
 
 import math
 from collections.abc import Callable
@@ -11,18 +11,15 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
-from jmcmc.core.arrays import AnyArray, any_in_batch, is_traced, matmul, namespace, spoil, to_host
-from jmcmc.core.inputs import as_float_array
+from jmcmc.core.arrays import AnyArray, any_in_batch, is_traced, matmul, namespace, spoil
 from jmcmc.markov import checks
 from jmcmc.markov.chain import Chain, DenseChain, PerState
-from jmcmc.markov.equilibrium import stationary_of
 
 # Nested loops of this length hold the checkpoints that let a traced count run backwards.
 _RADIX, _DEPTH = 32, 4
 MAX_SPARSE_STEPS = _RADIX**_DEPTH
 _JUMPS_PER_SPARSE_STEP = 16
 _MAX_HALVINGS = 100
-_MAX_MIXING_STATES = 4_096
 
 
 def distribution(P: Any, initial: Any, steps: Any) -> Float[Array, "*steps n"]:
@@ -34,34 +31,6 @@ def distribution(P: Any, initial: Any, steps: Any) -> Float[Array, "*steps n"]:
     return evolve(chain, checks.read_initial("initial", initial, chain), steps)
 
 
-def total_variation(P: Any, initial: Any, steps: Any) -> Float[Array, "*steps"]:
-    """The distance of ``distribution(P, initial, steps)`` from the stationary distribution."""
-    chain = checks.read(P)
-    initial = checks.read_initial("initial", initial, chain)
-    return _distance(evolve(chain, initial, steps), stationary_of(chain))
-
-
-def mixing_time(P: Any, epsilon: Any = 0.25) -> Float[Array, ""]:
-    """The first time at which every start is within ``epsilon`` of π in total variation.
-
-    The result is floating, since it can be huge, and is infinite if that time never comes.
-    """
-    chain, epsilon = checks.read(P), to_host(as_float_array("epsilon", epsilon))
-    if chain.num_states > _MAX_MIXING_STATES:
-        raise ValueError(
-            f"mixing_time follows every start at once, so its limit is {_MAX_MIXING_STATES:,} "
-            f"states, but P has {chain.num_states:,}. Use total_variation or spectral_gap."
-        )
-    least = 100 * np.finfo(chain.dtype).eps
-    if epsilon.ndim or not (is_traced(epsilon) or least <= epsilon < 1):
-        raise ValueError(
-            f"epsilon must be one number below 1, and in {chain.dtype} at least {least:.2g}, but "
-            f"it is {epsilon}."
-        )
-    time = _mixing_time(*lax.stop_gradient((chain, stationary_of(chain), epsilon)))
-    return spoil(time, (least <= epsilon) & (epsilon < 1)) if is_traced(epsilon) else time
-
-
 def evolve(chain: Chain, initial: PerState, steps: Any) -> Array:
     steps, is_valid = _read_steps(steps, chain)
     size, longest = chain.num_states, None if is_traced(steps) else steps.max(initial=0)
@@ -70,14 +39,11 @@ def evolve(chain: Chain, initial: PerState, steps: Any) -> Array:
     is_short = longest is not None and not chain.is_continuous and longest <= size
     if isinstance(chain, DenseChain) and not is_short:
         if chain.is_continuous:
-            return _flow_dense(chain, initial, steps, is_valid)
+            return flow_by_squaring(chain, initial, steps, is_valid)
         return _square(chain, initial, _binary_digits(steps, longest), is_valid)
-    result = _step_through(
-        chain,
-        initial,
-        namespace(steps).minimum(steps, 2**30) if not chain.is_continuous else steps,
-        is_valid,
-    )
+    if not chain.is_continuous:
+        steps = namespace(steps).minimum(steps, 2**30)  # Still refused, but it fits in 32 bits.
+    result = _step_through(chain, initial, steps, is_valid)
     if checks.has_failed(result):
         raise ValueError(
             f"A sparse chain takes one product for each step, so the limit is {MAX_SPARSE_STEPS:,} "
@@ -114,12 +80,12 @@ def _binary_digits(steps: AnyArray, longest: Any) -> AnyArray:
     return steps >> np.arange(count, dtype=steps.dtype).reshape(-1, *[1] * steps.ndim) & 1 > 0
 
 
-def _normalised(mass: Array) -> Array:
+def normalised(mass: Array) -> Array:
     """Without this, rounding in the total would grow with the number of steps."""
     return mass / lax.stop_gradient(mass.sum(-1, keepdims=True))
 
 
-def _jump_rate(chain: Chain) -> Array:
+def jump_rate(chain: Chain) -> Array:
     fastest = lax.stop_gradient(chain.sum_out(chain.weights).max())
     return jnp.where(fastest > 0, fastest, 1)
 
@@ -129,7 +95,7 @@ def _mover(chain: Chain) -> Callable[[Array], Array]:
     if not chain.is_continuous:
         weights, staying = chain.weights, chain.staying
     else:
-        weights = chain.weights / _jump_rate(chain)
+        weights = chain.weights / jump_rate(chain)
         staying = 1 - chain.sum_out(weights)
     return lambda mass: chain.carry(mass, weights) + mass * staying
 
@@ -143,22 +109,18 @@ def _flow(move: Callable[[Array], Array], mass: Array, ticks: Array, most: int) 
 
     counts = jnp.arange(1, most + 9 * math.isqrt(most) + 11, dtype=mass.dtype)
     first = mass * jnp.exp(-ticks)
-    return _normalised(lax.scan(jax.checkpoint(add_term), (first, first), counts)[0][1])
+    return normalised(lax.scan(jax.checkpoint(add_term), (first, first), counts)[0][1])
 
 
-def _times(left: Array, right: Array) -> Array:
-    return _normalised(matmul(left, right))
+def compose(left: Array, right: Array) -> Array:
+    return normalised(matmul(left, right))
 
 
-def _one_step(chain: Chain, ticks: Any = None) -> Float[Array, "n n"]:
-    move, identity = _mover(chain), jnp.eye(chain.num_states, dtype=chain.dtype)
-    if ticks is not None:
-        return _flow(move, identity, ticks, 1)
-    return (
-        chain.weights + jnp.diag(chain.staying)
-        if isinstance(chain, DenseChain)
-        else jax.vmap(move)(identity)
-    )
+def one_step(chain: Chain, ticks: Any = None) -> Float[Array, "n n"]:
+    if ticks is None and isinstance(chain, DenseChain):
+        return chain.weights + jnp.diag(chain.staying)
+    move, identity = jax.vmap(_mover(chain)), jnp.eye(chain.num_states, dtype=chain.dtype)
+    return move(identity) if ticks is None else _flow(move, identity, ticks, 1)
 
 
 def _when(is_needed: Array, change: Callable[[Array], Array], value: Array) -> Array:
@@ -171,30 +133,30 @@ def _when(is_needed: Array, change: Callable[[Array], Array], value: Array) -> A
 def _square(chain: Chain, initial: PerState, digits: Array, is_valid: Array) -> Array:
     def apply(carry: tuple[Array, Array], step: tuple[Array, Array]) -> tuple[Any, None]:
         (mass, power), (digit, has_more) = carry, step
-        mass = jnp.where(digit[..., None], _times(mass, power), mass)
-        return (mass, _when(has_more, lambda power: _times(power, power), power)), None
+        mass = jnp.where(digit[..., None], compose(mass, power), mass)
+        return (mass, _when(has_more, lambda power: compose(power, power), power)), None
 
     is_used = digits.reshape(len(digits), is_valid.size).any(1)
     has_more = is_used.sum() > jnp.cumsum(is_used)
-    start = jnp.broadcast_to(initial, (*digits.shape[1:], len(initial))), _one_step(chain)
+    start = jnp.broadcast_to(initial, (*digits.shape[1:], len(initial))), one_step(chain)
     mass = lax.scan(apply, start, (digits, has_more))[0][0]
     return spoil(mass, chain.is_valid & is_valid[..., None])
 
 
 @jax.jit
-def _flow_dense(chain: Chain, initial: PerState, times: Array, is_valid: Array) -> Array:
+def flow_by_squaring(chain: Chain, initial: PerState, times: Array, is_valid: Array) -> Array:
     def at(time: Array) -> PerState:
-        ticks = time * _jump_rate(chain)
+        ticks = time * jump_rate(chain)
         halvings = jnp.maximum(jnp.frexp(lax.stop_gradient(ticks))[1], 0)
 
         def square(power: Array, done: Array) -> tuple[Array, None]:
-            return _when(done < halvings, lambda power: _times(power, power), power), None
+            return _when(done < halvings, lambda power: compose(power, power), power), None
 
-        power = _one_step(chain, ticks * jnp.ldexp(jnp.ones_like(ticks), -halvings))
+        power = one_step(chain, ticks * jnp.ldexp(jnp.ones_like(ticks), -halvings))
         power, _ = lax.scan(square, power, jnp.arange(_MAX_HALVINGS))
         return spoil(matmul(initial, power), halvings <= _MAX_HALVINGS)
 
-    mass = lax.map(at, times.ravel()).reshape(*times.shape, len(initial))
+    mass = lax.map(at, times.ravel()).reshape(times.shape + initial.shape)
     return spoil(mass, chain.is_valid & is_valid[..., None])
 
 
@@ -204,7 +166,7 @@ def _step_through(chain: Chain, initial: PerState, times: Array, is_valid: Array
     gaps = jnp.diff(times.ravel()[order], prepend=jnp.zeros(1, times.dtype))
     counts, ticks = gaps, jnp.zeros(gaps.shape, chain.dtype)
     if chain.is_continuous:
-        ticks = gaps * _jump_rate(chain)
+        ticks = gaps * jump_rate(chain)
         counts = lax.stop_gradient(ticks // _JUMPS_PER_SPARSE_STEP + 1)
         ticks /= counts
     is_feasible = (counts <= MAX_SPARSE_STEPS).all()
@@ -222,7 +184,7 @@ def _stepper(chain: Chain, ticks: Array) -> Callable[[PerState], PerState]:
     move = _mover(chain)
     if chain.is_continuous:
         return lambda mass: _flow(move, mass, ticks, _JUMPS_PER_SPARSE_STEP)
-    return lambda mass: _normalised(move(mass))
+    return lambda mass: normalised(move(mass))
 
 
 @jax.custom_jvp
@@ -248,44 +210,5 @@ def _repeat(step: Callable, depth: int, count: Array, mass: PerState) -> PerStat
     def block(mass: PerState, left: Array) -> tuple[PerState, None]:
         return _when(left > 0, partial(_repeat, step, depth - 1, left), mass), None
 
-    return lax.scan(block, mass, count - _RADIX ** (depth - 1) * np.arange(_RADIX, dtype=np.int32))[
-        0
-    ]
-
-
-@jax.jit
-def _distance(mass: Array, limit: PerState) -> Array:
-    return abs(mass - limit).sum(-1) / 2
-
-
-@jax.jit
-def _mixing_time(chain: Chain, limit: PerState, epsilon: Array) -> Array:
-    """Find the last time that is too early, one binary digit at a time from the highest."""
-    limits = np.finfo(chain.dtype)
-    ticks = jnp.asarray(limits.eps, chain.dtype) if chain.is_continuous else None
-    unit = 1 if ticks is None else ticks / _jump_rate(chain)
-    first = _normalised(_one_step(chain, ticks))
-
-    def is_early(power: Array) -> Array:
-        return _distance(power, limit).max() > epsilon
-
-    def add_digit(carry: tuple[Array, ...]) -> tuple[Array, ...]:
-        time, _, reached = carry
-
-        def double(leap: tuple[Array, ...]) -> tuple[Array, ...]:
-            length, _, power, ahead = leap
-            power = _times(power, power)
-            return jnp.maximum(2 * length, unit), ahead, power, _times(reached, power)
-
-        def can_double(leap: tuple[Array, ...]) -> Array:
-            return is_early(leap[3]) & (leap[0] < np.inf)
-
-        start = jnp.zeros_like(time), reached, first, _times(reached, first)
-        length, reached, *_ = lax.while_loop(can_double, double, start)
-        return time + length, length, reached
-
-    identity, zero = jnp.eye(chain.num_states, dtype=chain.dtype), jnp.zeros((), chain.dtype)
-    time, *_ = lax.while_loop(
-        lambda carry: carry[1] > limits.eps * carry[0], add_digit, (zero, zero + 1, identity)
-    )
-    return jnp.where(is_early(identity), time + unit, 0) + 0 * limit.sum()
+    left = count - _RADIX ** (depth - 1) * np.arange(_RADIX, dtype=np.int32)
+    return lax.scan(block, mass, left)[0]

@@ -21,6 +21,7 @@ Square = Float[Array, "n n *batch"]
 Vector = Float[Array, "n *batch"]
 
 LEAF_SIZE = 64
+_WRITTEN_OUT = 8
 
 
 def factorise(weights: Square) -> Square:
@@ -63,26 +64,26 @@ def _eliminate_one_by_one(weights: Square, leak: Vector) -> tuple[Square, Square
     def eliminate(block: Array, k: Array) -> tuple[Array, tuple[Array, Vector, Array]]:
         exits, entries = take(block, k), take(block, k, 1)
         column = index_like(exits)
-        exits = jnp.where(column > k, exits, 0)
-        pivot = total(exits)
-        is_last = pivot == 0
-        jumps = jnp.where(is_last, column == len(exits) - 1, exits) / jnp.where(is_last, 1, pivot)
-        entries = jnp.where(index_like(entries) > k, entries, 0)
-        # Apart from the update, or the block is copied in every step.
-        jumps, entries = computed_once(jumps), computed_once(entries)
+        pivot = total(jnp.where(column > k, exits, 0))
+        # A divisor for each entry keeps this out of the update, which then needs no copy.
+        is_exit = (column > k) & (pivot != 0)
+        to_sink = (column == len(exits) - 1) & (pivot == 0)
+        jumps = jnp.where(is_exit, exits, to_sink) / jnp.where(is_exit, pivot, 1)
+        entries = computed_once(jnp.where(index_like(entries) > k, entries, 0))
         return block + entries[:, None] * jumps[None], (jumps, entries, pivot)
 
     size, batch = len(weights), [(0, 0)] * (weights.ndim - 2)
     block, stages = jnp.concatenate([weights, leak[:, None]], 1), []
     # A batch has enough work in each step to repay compiling several shrinking loops.
-    stage = max(4, -(-size // 4)) if batch else size
+    stage = size if not batch else 1 if size <= _WRITTEN_OUT else max(4, -(-size // 4))
     for start in range(0, size, stage):
         steps = jnp.arange(min(stage, size - start), dtype=np.int32)
-        block, (jumps, entries, pivots) = lax.scan(eliminate, block, steps)
+        block, (jumps, entries, pivots) = lax.scan(eliminate, block, steps, unroll=stage == 1)
         block, margin = block[stage:, stage:], [(0, 0), (start, 0), *batch]
-        stages.append((jnp.pad(jumps[:, :-1], margin), jnp.pad(entries, margin), pivots))
-    jumps, entries, pivots = map(jnp.concatenate, zip(*stages, strict=True))
-    return jumps, entries.swapaxes(0, 1), pivots
+        entries = jnp.pad(entries, margin).swapaxes(0, 1)
+        stages.append((jnp.pad(jumps[:, :-1], margin), entries, pivots))
+    jumps, entries, pivots = zip(*stages, strict=True)
+    return jnp.concatenate(jumps), jnp.concatenate(entries, 1), jnp.concatenate(pivots)
 
 
 @partial(batch_last, max_size=LEAF_SIZE)
@@ -101,14 +102,12 @@ def _eliminate(weights: Square, leak: Vector, tile_sizes: tuple[int, ...]) -> Sq
     solve = lax.linalg.triangular_solve
 
     def get(tiles: Array, i: Array, j: Array) -> Array:
-        corner, shape = (i, j, *np.zeros(2, np.int32)), (1, 1, width, width)
-        return lax.dynamic_slice(tiles, corner, shape, allow_negative_indices=False)[0, 0]
+        corner = i * width, j * width
+        return lax.dynamic_slice(tiles, corner, (width, width), allow_negative_indices=False)
 
     def store(tiles: Array, i: Array, j: Array, tile: Array) -> Array:
-        corner = (i, j, *np.zeros(2, np.int32))
-        return lax.dynamic_update_slice(
-            tiles, tile[None, None], corner, allow_negative_indices=False
-        )
+        corner = i * width, j * width
+        return lax.dynamic_update_slice(tiles, tile, corner, allow_negative_indices=False)
 
     def rerouted(tiles: Array, i: Array, j: Array, k: Array) -> Array:
         def add(via: Array, tile: Array) -> Array:
@@ -140,9 +139,7 @@ def _eliminate(weights: Square, leak: Vector, tile_sizes: tuple[int, ...]) -> Sq
 
         return lax.fori_loop(k + 1, np.int32(count), finish, (store(tiles, k, k, factor), leaks))
 
-    tiles = weights.reshape(count, width, count, width).transpose(0, 2, 1, 3)
-    tiles, _ = loop(count, eliminate, (tiles, leak.reshape(count, width)))
-    return tiles.transpose(0, 2, 1, 3).reshape(size, size)
+    return loop(count, eliminate, (weights, leak.reshape(count, width)))[0]
 
 
 def _back_substitute(factor: Square, pivots: Vector) -> tuple[Vector, Bool[Array, "*batch"]]:
@@ -161,6 +158,7 @@ def _back_substitute(factor: Square, pivots: Vector) -> tuple[Vector, Bool[Array
         scale = jnp.where(pivot == 0, 1, jnp.maximum(inflows[0], pivot))
         own = jnp.where(pivot == 0, 1 - is_doubt, inflows + is_doubt * extra_inflow) / scale
         shrink, state = jnp.where(pivot == 0, 1, pivot) / scale, index_like(rates)
+        own, shrink = computed_once(own), computed_once(shrink)
         spread = both * shrink + own[:, None] * jnp.where(state < k, rates, 0)
         return jnp.where(state == k, own[:, None], spread)
 

@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from jmcmc.core.arrays import computed_once, is_floating
 
-_ENTRIES_IN_CACHE = 8192
+_ENTRIES_IN_CACHE = 5632
 _VECTOR_WIDTH = 8
 _LONGEST_WRITTEN_OUT = 17
 

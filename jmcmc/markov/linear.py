@@ -113,7 +113,8 @@ class _System:
         return held - gained, flux - self.chain.at_source(mass) * self.weights
 
     def solve_right(self, source: PerState, offsets: PerEdge) -> Pair:
-        source += self.chain.sum_out(self.weights * offsets)
+        # For a first derivative the offsets are a constant 0, and XLA then drops the product.
+        source += self.chain.sum_out(jnp.where(offsets == 0, 0, self.weights * offsets))
         values, differences = self.solver.potential_and_differences(source)
         return values, differences + offsets
 

@@ -95,9 +95,10 @@ def locate(words: Words, num_columns: int | Array, dtype: np.dtype) -> tuple[Arr
 
 def _build_row(weights: Float[Array, " n"]) -> tuple[Array, Array]:
     size = len(weights)
-    heaviest = jnp.argmax(weights).astype(np.int32)
+    largest = weights.max()
+    heaviest = jnp.where(weights == largest, jnp.arange(size, dtype=np.int32), 0).max()
     # Two half steps: the reciprocal of a weight near the top of the range would flush to zero.
-    half_scale = jnp.ldexp(jnp.ones((), weights.dtype), -(jnp.frexp(weights.max())[1] // 2))
+    half_scale = jnp.ldexp(jnp.ones((), weights.dtype), -(jnp.frexp(largest)[1] // 2))
     weights = lax.optimization_barrier(weights * half_scale) * half_scale
     # The minimum stops a fused multiply-add from giving each use of the heights its own rounding.
     height = jnp.minimum(weights * (size / weights.sum()), size)

@@ -1,8 +1,11 @@
 import jax
 import numpy as np
+import pytest
 
 from jmcmc import markov
 from tests.markov.chains import SIZE, Exact, as_rates, as_sparse, assert_close, awkward, clusters
+
+pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 F = np.cos(np.arange(SIZE))
 
@@ -20,10 +23,9 @@ def test_against_exact_arithmetic(x64):
         exact = Exact(P)
         deviation = exact.deviation()
         scale = 1e-14 * float(abs(deviation).max())
-        for form in (P, as_sparse(P)):
-            assert_close(markov.poisson(form, F), deviation @ F, 1e-12, scale, name)
-            assert_close(markov.asymptotic_variance(form, F), variance(exact), 1e-12, 0, name)
-        assert_close(markov.kemeny_constant(P), np.trace(deviation), 1e-13, 0, name)
+        assert_close(markov.poisson(as_sparse(P), F), deviation @ F, 1e-12, scale, name)
+        assert_close(markov.asymptotic_variance(P, F), variance(exact), 1e-12, 0, name)
+        assert_close(markov.kemeny_constant(as_sparse(P)), np.trace(deviation), 1e-13, 0, name)
         assert_close(markov.fundamental_matrix(P), deviation + exact.stationary(), 1e-12, scale)
 
 

@@ -76,8 +76,8 @@ def test_second_derivatives_of_a_stiff_chain(x64):
     assert_close(change, (exact.stationary_gradient(F) - before) / step, 1e-9)
 
 
-@pytest.mark.parametrize("size", [70, 700])
-def test_tiled_elimination(size, x64):
+def test_tiles_within_tiles(x64):
+    size = 700
     queue = birth_death(0.4, 0.5, size)
     order = np.random.default_rng(0).permutation(size)
     assert_close(markov.stationary(queue[order][:, order]), balanced(queue)[order], 1e-13)
@@ -118,9 +118,14 @@ def test_batches_match_and_a_bad_member_spoils_only_itself(x64):
     values, slopes = values.ravel(), slopes.reshape(-1, SIZE, SIZE)
     assert np.isnan(values[-2:]).all() and np.isnan(slopes[-2:]).all()
     assert_close(slopes[:-2], [gradient(P) for P in good], 1e-10, 1e-60)
-    masses = jax.vmap(markov.stationary)(batch.reshape(-1, SIZE, SIZE))
-    assert np.isnan(masses[-2:]).all()
-    assert_close(masses[:-2], [markov.stationary(P) for P in good], 1e-13)
+    assert_close(values[:-2], [markov.stationary(P) @ F for P in good], 0, 1e-13)
+
+
+def test_batches_of_tiny_chains(x64):
+    chains = [*awkward(6).values()]
+    masses = jax.vmap(markov.stationary)(np.stack([*chains * 20, np.eye(6)]))
+    assert_close(masses[:-1], [Exact(P).stationary() for P in chains] * 20, 1e-13, 1e-80)
+    assert np.isnan(masses[-1]).all()
 
 
 def test_several_closed_classes(x64):

@@ -8,6 +8,8 @@ from scipy import linalg, special
 from jmcmc import markov
 from tests.markov.chains import SIZE, as_sparse, assert_close, birth_death, periodic, random_chain
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 P = birth_death(0.2, 0.3) * 0.99 + 0.01 * random_chain()
 Q = 7 * (P - np.eye(SIZE))
 
@@ -66,6 +68,18 @@ def test_mixing_time_is_the_first_time_within_epsilon(x64):
     assert markov.mixing_time(periodic(3)) == np.inf
 
 
+def test_mixing_time_of_sparse_rates_and_its_gradient(x64):
+    def ours(up, epsilon):
+        rates = markov.Sparse([0, 0, 1, 1], [0, 1, 0, 1], [-up, up, 3, -3], 2)
+        return markov.mixing_time(markov.Rates(rates), epsilon)
+
+    def exact(up, epsilon):
+        return jnp.log(3 / (up + 3) / epsilon) / (up + 3)
+
+    found, expected = (jax.jit(jax.value_and_grad(f, (0, 1)))(1.0, 0.1) for f in (ours, exact))
+    assert_close(jax.tree.leaves(found), jax.tree.leaves(expected), 1e-10)
+
+
 def test_seven_riffle_shuffles(x64):
     """A deck's rising sequences are the carries of binary addition, run backwards."""
     cards = 52
@@ -76,4 +90,5 @@ def test_seven_riffle_shuffles(x64):
     now, later = np.ogrid[:cards, :cards]
     carries = special.comb(cards + 1, 2 * later - now + 1) / 2.0**cards
     assert_close(markov.stationary(carries), eulerian / eulerian.sum(), 1e-12)
-    assert_close(markov.total_variation(markov.reverse(carries), 0, 7), 0.334061, 2e-6)
+    riffle = carries.T * eulerian / eulerian[:, None]
+    assert_close(markov.total_variation(riffle, 0, 7), 0.334061, 2e-6)

@@ -6,6 +6,8 @@ from scipy import sparse, special
 from jmcmc import markov
 from tests.markov.chains import SIZE, as_rates, assert_close, birth_death, random_chain
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 
 def test_detailed_balance_in_every_form(x64):
     for seed in range(5):

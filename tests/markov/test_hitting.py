@@ -67,7 +67,8 @@ def test_absorption_and_return(x64):
         times = markov.return_times(form)
         assert np.isinf(times[:4]).all()
         assert_close(times[8:], 1 / Exact(P[8:, 8:]).stationary(), 1e-13)
-    assert_close(markov.return_times(markov.Rates([[-1, 1], [4, -4]])), [1.25, 1.25], 1e-15)
+    rates = markov.Rates(as_sparse(np.array([[-1, 1], [4, -4]])))
+    assert_close(markov.return_times(rates), [1.25, 1.25], 1e-15)
 
 
 def test_a_time_beyond_the_float_range_is_refused():

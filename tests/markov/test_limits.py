@@ -6,6 +6,8 @@ from numpy.linalg import matrix_power
 from jmcmc import markov
 from tests.markov.chains import SIZE, as_sparse, assert_close, random_chain, two_closed_classes
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 P = two_closed_classes()
 
 

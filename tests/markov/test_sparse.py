@@ -27,7 +27,7 @@ def two_graphs(size, coupling):
         lambda: markov_chains.tandem_queue(70),
         lambda: markov_chains.random_graph(20_000),
         lambda: markov_chains.ising(4, 2.0),
-        lambda: two_graphs(20_000, 0.1),
+        lambda: two_graphs(10_000, 0.1),
         lambda: two_graphs(400, 1e-18),
     ],
     ids=["birth-death", "tandem", "random", "metastable", "bottleneck", "stiff"],

@@ -21,6 +21,8 @@ from tests.markov.chains import (
     two_closed_classes,
 )
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 value_and_gradient = jax.jit(jax.value_and_grad(markov.spectral_gap))
 
 
@@ -82,18 +84,19 @@ def test_second_derivatives(x64):
     assert_close(change, (after - before) / 2e-6, 1e-5, 1e-6)
 
 
-def test_optax_finds_the_fastest_mixing_chain_on_a_path():
-    def loss(logits):
+def test_optax_finds_the_fastest_mixing_chain_on_a_path(x64):
+    def walk(logits):
         moves = jnp.diag(jax.nn.sigmoid(logits) / 2, 1)
-        return -markov.spectral_gap(moves + moves.T + jnp.diag(1 - (moves + moves.T).sum(1)))
+        return moves + moves.T + jnp.diag(1 - (moves + moves.T).sum(1))
 
-    optimizer = optax.adam(0.3, b2=0.9)
+    @jax.jit
+    def climb(logits, state, slopes):
+        updates, state = optimizer.update(jax.vjp(walk, logits)[1](-slopes)[0], state)
+        return logits + updates, state, walk(logits + updates)
 
-    def step(carry, _):
-        value, slopes = jax.value_and_grad(loss)(carry[0])
-        updates, state = optimizer.update(slopes, carry[1])
-        return (carry[0] + updates, state), -value
-
-    logits = np.linspace(-2, 1, SIZE - 1, dtype=np.float32)
-    gaps = jax.lax.scan(step, (logits, optimizer.init(logits)), length=100)[1]
-    assert_close(gaps[-1], 1 - np.cos(np.pi / SIZE), 1e-3)
+    optimizer, logits = optax.adam(0.3, b2=0.9), np.linspace(-2, 1, SIZE - 1)
+    state, slopes = optimizer.init(logits), np.zeros((SIZE, SIZE))
+    for _ in range(100):
+        logits, state, P = climb(logits, state, slopes)
+        gap, slopes = value_and_gradient(np.asarray(P))
+    assert_close(gap, 1 - np.cos(np.pi / SIZE), 1e-3)

@@ -16,6 +16,8 @@ from tests.markov.chains import (
     two_closed_classes,
 )
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 
 def summary(P):
     return markov.period(P), markov.is_irreducible(P), markov.is_ergodic(P), markov.is_reversible(P)

@@ -22,8 +22,9 @@ def iterate(rates: Matrix) -> tuple[np.ndarray, bool]:
     size, exits = rates.shape[0], topology.exit_rates(rates)
     if not exits.all():
         return 1.0 * (exits == 0), False
-    chances = np.divide(rates.data, np.repeat(exits, np.diff(rates.indptr)), dtype=np.float64)
-    jumps = sparse.csr_array((chances.astype(np.float32), rates.indices, rates.indptr), rates.shape)
+    chances = np.empty(rates.nnz, np.float32)
+    np.divide(rates.data, np.repeat(exits, np.diff(rates.indptr)), out=chances)
+    jumps = sparse.csr_array((chances, rates.indices, rates.indptr), rates.shape)
     mass = np.full(size, 1 / size)
     for _ in range(_MAX_ROUNDS):
         residual = mass @ rates - mass * exits
