@@ -1,0 +1,1 @@
+"""Bridges to NumPyro, BlackJAX, ArviZ and Matplotlib. Each is imported when it is first used."""
