@@ -125,7 +125,7 @@ def barker():
     for name, model in MODELS.items():
         logdensity, dimension = model(jnp)
         target, starts = whitened(logdensity, dimension)
-        peers = (blackjax.barker(target, factor * dimension ** (-1 / 6)) for factor in (1.1, 1.4))
+        peers = (blackjax.barker(target, factor * dimension ** (-1 / 6)) for factor in (1.4, 1.7))
         best = max(score(theirs(peer, starts, 10_000, thin=2)) for peer in peers)
         run = ours(logdensity, dimension, jmcmc.Barker())
         yield "Barker", name, score(run), "BlackJAX", best, 1

@@ -35,7 +35,7 @@ class Estimated(eqx.Module):
 
     def staged(self, stage: Callable[..., Any]) -> "Estimated":
         """``stage(function, *keys)`` traces a function of those keys and a position."""
-        key = jax.random.wrap_key_data(np.zeros(2, np.uint32), impl="threefry2x32")
+        key = jax.random.wrap_key_data(jax.device_put(np.zeros(2, np.uint32)), impl="threefry2x32")
         return Estimated(stage(self.estimate, key), self.exact and stage(self.exact))
 
 
@@ -84,8 +84,8 @@ class Minibatch(Estimated):
                 "Every array in data needs one row for each observation, but their lengths are "
                 f"{lengths}. Pass anything else as args."
             )
-        functions = map(as_pytree_callable, (logprior, loglikelihood))
-        rows = _Rows(*functions, data, as_count("batch_size", batch_size))
+        logprior, loglikelihood = map(as_pytree_callable, (logprior, loglikelihood))
+        rows = _Rows(logprior, loglikelihood, data, as_count("batch_size", batch_size))
         self.estimate, self.exact = jax.tree_util.Partial(_Rows.estimate, rows), rows
 
 

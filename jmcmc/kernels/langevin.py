@@ -38,8 +38,8 @@ class LangevinState(NamedTuple):
     point: Point
     """Its density and gradient are estimates."""
     velocity: Vector
-    count: Int[Array, ""]
-    """The steps taken so far, for a schedule."""
+    num_steps: Int[Array, ""]
+    """Taken so far, for a schedule."""
     seed: noise.Seed
     """Of the current minibatch."""
 
@@ -76,7 +76,7 @@ class _Langevin(EuclideanKernel):
             log_step_size = log_of_step_size(0.1 if step_size is None else step_size)
             self.log_step_size = self._log_time_step(log_step_size)
 
-    def init(self, key: Array, logdensity: LogDensity, position: PyTree) -> LangevinState:
+    def init(self, key: Array, logdensity: LogDensity, position: PyTree) -> Any:
         seed = next_seed(noise.seed_of(key))
         # Tuning begins with a climb from these states, which needs exact gradients.
         first = logdensity if self.is_tuned else estimate_of(logdensity, seed, is_of_logarithm=True)
@@ -98,7 +98,7 @@ class _Langevin(EuclideanKernel):
         landscape = self.landscape(estimate, state.position)
         log_time_step = self.log_step_size
         if self.schedule is not None:
-            log_time_step += self._log_time_step(jnp.log(self.schedule(state.count)))
+            log_time_step += self._log_time_step(jnp.log(self.schedule(state.num_steps)))
         time_step, kept = jnp.exp(log_time_step).astype(state.velocity.dtype), 1 - self.friction
 
         kick = time_step * self.preconditioner.pull(start.gradient)
@@ -110,7 +110,7 @@ class _Langevin(EuclideanKernel):
         shift = time_step / 2 * self.preconditioner.push(kicked + velocity)
         end = landscape.point(start.coordinates + shift)
 
-        moved = LangevinState(landscape.state(end).position, end, velocity, state.count, seed)
+        moved = LangevinState(landscape.state(end).position, end, velocity, state.num_steps, seed)
         is_lost = end.logdensity <= LOG_DENSITY_BEYOND_PRECISION
         state, info = accept_or_reject(
             jnp.ones_like(time_step),
@@ -120,7 +120,7 @@ class _Langevin(EuclideanKernel):
             logdensity=jnp.where(is_lost, -np.inf, end.logdensity),
             is_divergent=~(heating < _DIVERGENT_HEATING),
         )
-        return state._replace(count=state.count + 1), LangevinInfo(info, heating)
+        return state._replace(num_steps=state.num_steps + 1), LangevinInfo(info, heating)
 
     def adaptation(self, logdensity: LogDensity, position: PyTree) -> Adaptation:
         if not self.is_tuned:

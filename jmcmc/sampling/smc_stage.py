@@ -44,7 +44,7 @@ class Population(NamedTuple):
     kernel: PyTree
     """Its arrays only."""
     positions: PyTree
-    beta: Scalar
+    beta: Float[AnyArray, ""]
     """The power of the likelihood in the distribution of ``positions``."""
     log_evidence: Float[AnyArray, " groups"]
 
@@ -76,7 +76,7 @@ class _Snapshot(NamedTuple):
 
 class _Progress(NamedTuple):
     moves: _Moves
-    count: Array
+    num_moves: Array
     halfway: _Snapshot
     features: Float[Array, "particles features"]
     is_spreading: Array
@@ -97,7 +97,7 @@ class Stage(eqx.Module):
     loglikelihood: LogDensity
     code: Code
     adaptation: Adaptation
-    ess_fraction: Scalar
+    ess_fraction: Float[AnyArray, ""]
     max_moves: Int[AnyArray, ""]
 
     def __call__(
@@ -152,9 +152,9 @@ class Stage(eqx.Module):
             return _Moves(cast_like(nudged, kernel), states, infos)
 
         def double(progress: _Progress) -> _Progress:
-            stop = jnp.clip(2 * progress.count, 1, max_moves).astype(np.uint32)
+            stop = jnp.clip(2 * progress.num_moves, 1, max_moves).astype(np.uint32)
             moves = lax.fori_loop(
-                progress.count, stop, lambda time, old: step(time + 1, *old[:2]), progress.moves
+                progress.num_moves, stop, lambda time, old: step(time + 1, *old[:2]), progress.moves
             )
             features = jax.vmap(self._features)(moves.states)
             is_spreading = _is_spreading(*_pilots((start, progress.features, features)))
@@ -174,7 +174,9 @@ class Stage(eqx.Module):
         loglikelihood, logprior = last.features[:, 0], last.features[:, 1]
         size = abs(logprior + population.beta * loglikelihood)
         mean_size = size.mean(where=size < np.inf)
-        return last, Report(None, last.count, jnp.nanmax(drift), mean_size, requirements_in(states))
+        return last, Report(
+            None, last.num_moves, jnp.nanmax(drift), mean_size, requirements_in(states)
+        )
 
     def _features(self, state: State) -> Array:
         densities = [self.loglikelihood(state.position), self.prior.logdensity(state.position)]
