@@ -4,8 +4,12 @@ An accept step or a choice between components has no derivative, so JAX silently
 A ``sensitivity`` token remembers whether the inputs of such a step are being differentiated, and
 ``refuse_derivative`` raises if they are. It works through ``jit``, ``vmap`` and ``scan``.
 ``poison_derivative`` waits until the derivative is used, for values that may only be passing by.
+
+These are primitives because ``custom_jvp`` would not last: the first reverse pass through a ``scan``
+discards its rules, so that a second derivative is silently wrong.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
@@ -25,14 +29,22 @@ class NotDifferentiableError(TypeError):
     """A derivative was asked of something whose automatic derivative would be wrong."""
 
 
-@jax.custom_jvp
+def _elementwise(name: str, function: Callable[..., AnyArray]) -> Primitive:
+    primitive = Primitive(name)
+    primitive.def_impl(function)
+    primitive.def_abstract_eval(lambda value, **_: value)
+    mlir.register_lowering(primitive, mlir.lower_fun(function, multiple_results=False))
+    batching.defvectorized(primitive)
+    return primitive
+
+
+_tangent_only_p = _elementwise("tangent_only", jnp.zeros_like)
+ad.defjvp(_tangent_only_p, lambda tangent, value: tangent)
+
+
 def tangent_only(value: AnyArray) -> AnyArray:
     """Zeros with the derivative of ``value``, which compiled code then need not compute."""
-    # Plain zeros would lack the batch axes of their tangent, which breaks grad(jit(vmap(...))).
-    return jnp.where(False, value, 0)
-
-
-tangent_only.defjvp(lambda primals, tangents: (tangent_only(*primals), *tangents))
+    return _tangent_only_p.bind(value)
 
 
 @jax.jit
@@ -46,49 +58,53 @@ def sensitivity(*trees: PyTree) -> AnyArray:
     return _token(leaves) if leaves else np.zeros((), np.float32)
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _refuse(message: str, value: Any, token: AnyArray) -> Any:
-    return value
+def _refuse_jvp(primals: Any, tangents: Any, *, message: str) -> Any:
+    if not all(isinstance(tangent, ad.Zero) for tangent in tangents):
+        raise NotDifferentiableError(message)
+    return _refuse_p.bind(*primals, message=message), tangents[1:]
 
 
-@_refuse.defjvp
-def _refuse_jvp(message: str, primals: Any, tangents: Any) -> Any:
-    raise NotDifferentiableError(message)  # JAX calls this rule only if an input has a tangent.
+_refuse_p = Primitive("refuse_derivative")
+_refuse_p.multiple_results = True
+_refuse_p.def_impl(lambda token, *leaves, message: leaves)
+_refuse_p.def_abstract_eval(lambda token, *leaves, message: leaves)
+mlir.register_lowering(_refuse_p, lambda context, token, *leaves, message: leaves)
+batching.primitive_batchers[_refuse_p] = lambda inputs, axes, *, message: (
+    _refuse_p.bind(*inputs, message=message),
+    axes[1:],
+)
+ad.primitive_jvps[_refuse_p] = _refuse_jvp
 
 
 def refuse_derivative(value: T, token: AnyArray, message: str) -> T:
     """``value`` itself, unless it or ``token`` is being differentiated."""
-    return _refuse(message, value, token) if is_traced(token) else value
-
-
-def _poisoned_tangent(tangent: AnyArray, *, message: str) -> AnyArray:
-    return tangent * np.float32(np.nan)
+    if not is_traced(token):
+        return value
+    leaves, structure = jax.tree.flatten(value)
+    return structure.unflatten(_refuse_p.bind(token, *leaves, message=message))
 
 
 def _refuse_transpose(cotangent: Any, tangent: Any, *, message: str) -> Any:
     raise NotDifferentiableError(message)  # JAX calls this rule only if the result is used.
 
 
-# A primitive, because a custom_vjp that raises would break forward mode even where it is not used.
-_poison_p = Primitive("refused_tangent")
-_poison_p.def_impl(_poisoned_tangent)
-_poison_p.def_abstract_eval(lambda tangent, *, message: tangent)
-mlir.register_lowering(_poison_p, mlir.lower_fun(_poisoned_tangent, multiple_results=False))
-batching.defvectorized(_poison_p)
-ad.deflinear2(_poison_p, _refuse_transpose)
+_refused_tangent_p = _elementwise("refused_tangent", lambda tangent, message: tangent * np.nan)
+ad.deflinear2(_refused_tangent_p, _refuse_transpose)
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _poison(message: str, leaves: list[AnyArray], token: AnyArray) -> list[AnyArray]:
-    return leaves
-
-
-@_poison.defjvp
-def _poison_jvp(message: str, primals: Any, tangents: Any) -> Any:
+def _poison_jvp(tangent: AnyArray, token: AnyArray, *, message: str) -> AnyArray:
     # The factor of one makes higher derivatives NaN too, where they would be zero.
-    tangent = _poison_p.bind(tangents[1], message=message) * jnp.exp(primals[1])
-    spread = [jnp.broadcast_to(tangent.astype(leaf.dtype), leaf.shape) for leaf in primals[0]]
-    return _poison(message, *primals), spread
+    return _refused_tangent_p.bind(tangent, message=message) * jnp.exp(token)
+
+
+_poison_p = _elementwise("poison_derivative", lambda token, message: jnp.zeros_like(token))
+ad.defjvp(_poison_p, _poison_jvp)
+
+
+@partial(jax.jit, static_argnums=0)
+def _poison(message: str, leaves: list[AnyArray], token: AnyArray) -> list[AnyArray]:
+    zero = _poison_p.bind(token, message=message)
+    return [leaf - zero.astype(leaf.dtype) for leaf in leaves]
 
 
 def poison_derivative(tree: T, token: AnyArray, message: str) -> T:

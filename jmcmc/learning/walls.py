@@ -12,7 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.custom_derivatives import SymbolicZero
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 from jaxtyping import Bool, Float, PyTree
 
 from jmcmc.core.arrays import AnyArray, is_floating, is_traced, matmul
@@ -127,29 +128,55 @@ def _has_moving_wall(target: Target, draws: PyTree, is_parameter: tuple[bool, ..
     return lax.fori_loop(0, num_attempts, lets_in, np.False_)
 
 
-@jax.custom_jvp
-def _factor(target: Target, draws: PyTree, token: Array) -> Array:
-    return 1 + token
+def _factor_jvp(
+    primals: Any, tangents: Any, *, structure: Any, batch_axes: tuple[tuple, ...]
+) -> tuple[Array, Any]:
+    factor = _factor_p.bind(*primals, structure=structure, batch_axes=batch_axes)
+    is_parameter = tuple(not isinstance(tangent, ad.Zero) for tangent in tangents[1:])
+    if not any(is_parameter):
+        return factor, ad.Zero(jax.typeof(factor).to_tangent_aval())
+
+    def probe(token: Array, *leaves: Array) -> Array:
+        return _has_moving_wall(*structure.unflatten(leaves), is_parameter)
+
+    for axes in batch_axes:
+        probe = jax.vmap(probe, axes)
+    has_moved = probe(*lax.stop_gradient(primals))
+    if is_traced(has_moved) or batch_axes:
+        # With the factor in its own tangent, higher derivatives are NaN too.
+        return factor, ad.instantiate_zeros(tangents[0]) * (
+            factor * jnp.where(has_moved, np.nan, 0)
+        )
+    if has_moved:
+        raise NotDifferentiableError(_MOVING_WALL)
+    return factor, ad.Zero(jax.typeof(factor).to_tangent_aval())
 
 
-def _factor_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    leaves = jax.tree.leaves(tangents[0])
-    is_parameter = tuple(not isinstance(leaf, SymbolicZero) for leaf in leaves)
-    has_moved = _has_moving_wall(*lax.stop_gradient(primals[:2]), is_parameter)
-    if not is_traced(has_moved):
-        if has_moved:
-            raise NotDifferentiableError(_MOVING_WALL)
-        return _factor(*primals), jnp.zeros((), np.float32)
-    factor = _factor(*primals)  # Also in the tangent, so that higher derivatives are NaN too.
-    return factor, tangents[2] * (factor * jnp.where(has_moved, np.nan, 0))
+def _factor_batch(
+    inputs: Any, axes: Any, *, structure: Any, batch_axes: tuple[tuple, ...]
+) -> tuple[Array, int]:
+    token = jax.vmap(lambda token, *_: token, tuple(axes))(*inputs)
+    batch_axes = (*batch_axes, (0, *axes[1:]))
+    return _factor_p.bind(token, *inputs[1:], structure=structure, batch_axes=batch_axes), 0
 
 
-_factor.defjvp(_factor_jvp, symbolic_zeros=True)
+def _one(token: Array, *leaves: Array, **_: Any) -> Array:
+    return jnp.ones_like(token)
+
+
+# Not a custom_jvp, for the reason that jmcmc.core.guard gives.
+_factor_p = Primitive("wall_factor")
+_factor_p.def_impl(_one)
+_factor_p.def_abstract_eval(lambda token, *leaves, **_: token)
+mlir.register_lowering(_factor_p, mlir.lower_fun(_one, multiple_results=False))
+batching.primitive_batchers[_factor_p] = _factor_batch
+ad.primitive_jvps[_factor_p] = _factor_jvp
 
 
 def wall_factor(target: Target, draws: PyTree) -> AnyArray:
     """The number 1. If a wall moves, its derivative raises, or under tracing is NaN."""
     is_continuous = any(is_floating(leaf) and leaf.size for leaf in jax.tree.leaves(draws))
     if is_continuous and is_traced(target) and has_exact_density(target):
-        return _factor(target, draws, sensitivity(target, draws))
+        leaves, structure = jax.tree.flatten((target, draws))
+        return _factor_p.bind(sensitivity(target), *leaves, structure=structure, batch_axes=())
     return np.ones((), np.float32)

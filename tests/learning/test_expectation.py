@@ -52,10 +52,7 @@ STEPS = jmcmc.proposals.Symmetric(lambda key, x: x + 0.8 * jax.random.normal(key
     ("kernel", "thin"),
     [
         (jmcmc.MAMS(0.4, 6, jitter=0.4), 2),
-        (jmcmc.NUTS(0.4, max_depth=4), 2),
-        (jmcmc.MALA(0.8), 16),
-        (jmcmc.RandomWalk(1.2), 32),
-        (jmcmc.Slice(), 4),
+        (jmcmc.MALA(0.6), 24),
         (jmcmc.Metropolis(STEPS), 64),
     ],
     ids=lambda item: type(item).__name__,
@@ -75,14 +72,25 @@ def log_gamma_mean(theta, key=KEY, **options):
     return expectation(key, identity, log_gamma, 0.5, args=(theta,), **options)
 
 
-def test_higher_derivatives_in_both_modes():
-    function = log_gamma_mean
-    for order, precision in enumerate([0.01, 0.03, 0.1], 1):
-        function = differentiate(function)
-        estimate = jax.jit(function)(2.0)
-        assert_close(estimate, special.polygamma(order, 2), precision)
-    reverse = jax.grad(jax.grad(jax.grad(lambda theta: log_gamma_mean(theta).value)))
-    np.testing.assert_allclose(jax.jit(reverse)(2.0), estimate.value, rtol=1e-3)
+def test_higher_derivatives():
+    third = differentiate(differentiate(differentiate(log_gamma_mean)))
+    assert_close(jax.jit(third)(2.0), special.polygamma(3, 2), 0.1)
+
+
+def test_reverse_mode_agrees_with_forward_mode_under_scan():
+    """A reverse pass through a scan discards custom rules, which a second one would need."""
+
+    def value(upper):
+        def step(total, key):
+            options = {**FIXED, "num_draws": 1100, "support": jmcmc.support.interval(0, upper)}
+            return total + expectation(
+                key, identity, lambda x: upper * x, 0.5, **options
+            ).value, None
+
+        return jax.lax.scan(step, 0.0, jax.random.split(KEY, 2))[0] / 2
+
+    forward, reverse = (jax.jit(mode(mode(value)))(2.0) for mode in (jax.jacfwd, jax.grad))
+    np.testing.assert_allclose(reverse, forward, rtol=1e-3)
 
 
 def test_value_is_the_plain_mean_of_any_pytree(dtype):

@@ -76,6 +76,18 @@ def test_leaves_are_guarded(wrap):
     assert np.isnan(forward(forward(mean))(1.0))
 
 
+@pytest.mark.parametrize("read", [lambda samples: samples.draws > 0, raw_draws])
+def test_the_guard_outlasts_an_inner_derivative_through_a_scan(read):
+    def total(weight, theta):
+        def step(carry, start):
+            return carry + weight * read(normal(theta, start)).mean(), None
+
+        return jax.lax.scan(step, 0.0, jnp.zeros(2))[0]
+
+    with pytest.raises(NotDifferentiableError):
+        jax.eval_shape(jax.grad(jax.grad(total), 1), 1.0, 1.0)
+
+
 def test_draws_as_data_and_unrelated_gradients_work():
     expected = normal(1.0).draws.mean()
 

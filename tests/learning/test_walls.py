@@ -102,8 +102,18 @@ def test_only_the_walls_own_parameter_is_refused():
 
 
 def test_traced_derivatives_of_every_order_are_nan():
-    def derivatives(upper):
-        first = jax.jacfwd(mean_below)
-        return jax.grad(mean_below)(upper, 0.0), jax.grad(first)(upper, 0.0)
+    factor = factor_of(lambda x, t: cut(x < jnp.minimum(t, 1.5), gaussian(x)), X[X < 1])
 
-    assert np.isnan(jax.jit(derivatives)(1.0)).all()
+    def scanned(weight, upper):
+        def step(total, shift):
+            return total + weight * factor(upper + shift), None
+
+        return jax.lax.scan(step, 0.0, jnp.zeros(2))[0]
+
+    def derivatives(upper):
+        mixed = jax.grad(jax.grad(scanned), 1)(1.0, upper)
+        return jax.grad(factor)(upper), jax.grad(jax.jacfwd(factor))(upper), mixed
+
+    # Beyond 1.5 the wall stands still.
+    for derivative in jax.jit(jax.vmap(derivatives))(np.float32([1, 2])):
+        np.testing.assert_array_equal(derivative, [np.nan, 0])
