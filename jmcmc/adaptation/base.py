@@ -5,8 +5,8 @@ every transition; after it, ``update`` sees what ``observe`` stored. Both see al
 one kernel for all of them.
 
 Everything that is learned lives in the kernel's arrays. The kernel that these methods receive has
-``None`` in place of its other leaves. In an eager run, all methods but ``nudge`` and ``observe`` get
-NumPy arrays: write them against ``arrays.namespace``, or wrap them in ``jax.jit``.
+``None`` in place of its other leaves. In an eager run, all methods but ``nudge`` and ``observe``
+get NumPy arrays: write them against ``arrays.namespace``, or wrap them in ``jax.jit``.
 """
 
 from collections.abc import Callable

@@ -78,9 +78,9 @@ class GradientAdaptation(Adaptation):
     def nudge(self, kernel: Any, infos: PyTree, gain: AnyArray) -> Any:
         surplus = acceptance_surplus(infos.acceptance_probability, self.target_acceptance)
         # Smaller steps do not avoid a wall; only shorter trajectories do. So walls count for less,
-        # and up to a third of trajectories may end beyond one.
+        # and over half of the trajectories may end beyond one.
         hit_wall = _hit_wall(infos)
-        change = gain * jnp.where(hit_wall, jnp.maximum(surplus, -2), surplus).mean()
+        change = gain * jnp.where(hit_wall, jnp.maximum(surplus, -0.7), surplus).mean()
         kernel = replace(kernel, log_step_size=kernel.log_step_size + change)
         if not self.tunes_length:
             return kernel

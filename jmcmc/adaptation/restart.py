@@ -25,7 +25,7 @@ def is_negligible(
 
 
 def donors(is_dropped: Bool[AnyArray, " chains"]) -> Int[AnyArray, " chains"]:
-    """For each chain, the one whose state it takes. Dropped chains are dealt to the rest in turn."""
+    """For each chain, the one whose state it takes. The dropped are dealt to the rest in turn."""
     xp = namespace(is_dropped)
     kept_first = xp.argsort(is_dropped, stable=True)
     turn = xp.cumsum(is_dropped) % (~is_dropped).sum()

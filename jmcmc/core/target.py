@@ -93,7 +93,7 @@ def stage_target(
                 f"logdensity must return a scalar, but it returned shape {jnp.shape(value)}. "
                 "Sum its terms, or pass chain_axis=0 if initial_position holds several chains."
             )
-        if jnp.result_type(value) == bool:
+        if jnp.result_type(value) == np.bool_:
             raise TypeError(
                 "logdensity returned a boolean. Write jnp.where(condition, 0.0, -jnp.inf)."
             )

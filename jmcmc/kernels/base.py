@@ -86,7 +86,7 @@ class Kernel(eqx.Module):
         return Adaptation()
 
     def default_num_chains(self, size: int) -> int:
-        """How many chains ``sample`` runs, unless it is told, for a position of ``size`` scalars."""
+        """How many chains ``sample`` runs by default, for a position of ``size`` scalars."""
         return 4
 
 

@@ -14,7 +14,9 @@ MIN_ESS = 300
 MIN_SPREAD_ESS = 150
 MAX_RHAT = 1.04
 MAX_NESTED_RHAT = 1.01
-MAX_DIVERGENCE_RATE = 0.005
+MAX_DIVERGENCE_RATE = 0.02
+MIN_PEAK_ACCEPTANCE = 0.75
+"""Healthy models often diverge a little in their tails, and a funnel may diverge no more."""
 MAX_LOGDENSITY_ROUNDING = 0.125
 
 
@@ -25,7 +27,8 @@ def _failures(health: Health) -> dict[str, AnyArray]:
         "rounding": health.logdensity_rounding > MAX_LOGDENSITY_ROUNDING,
         "resolution": health.resolution.value < 1,
         "stuck": health.num_stuck_chains > 0,
-        "divergent": health.divergence_rate > MAX_DIVERGENCE_RATE,
+        "divergent": (health.divergence_rate > MAX_DIVERGENCE_RATE)
+        | (health.peak_acceptance < MIN_PEAK_ACCEPTANCE),
         "rhat": health.rhat.value > MAX_RHAT,
         "nested_rhat": health.nested_rhat.value > MAX_NESTED_RHAT,
         "ess": ~health.is_too_short & (health.ess.value < MIN_ESS),
@@ -60,7 +63,7 @@ def problems(health: Health, values: PyTree) -> list[str]:
     run_longer = "Raise num_draws or thin, or choose a kernel or parameters that mix faster."
     messages = {
         "too_short": "The chains are too short to check. Take at least 4 draws.",
-        "not_finite": "Some draws are NaN or infinite. Check record, and that the target is proper.",
+        "not_finite": "Some draws are NaN or infinite. Is record finite, and the target proper?",
         "rounding": (
             "The log density is so large that it is rounded by about "
             f"{health.logdensity_rounding:.2g}. Drop its constant terms, or {use_float64}."
@@ -74,8 +77,8 @@ def problems(health: Health, values: PyTree) -> list[str]:
             "kernel, or make its steps smaller."
         ),
         "divergent": (
-            f"{health.divergence_rate:.1%} of draws had a divergence, so part of the target may be "
-            "out of reach. Write hierarchical scales in non-centred form, declare bounds with "
+            f"{health.divergence_rate:.2%} of draws had a divergence, and part of the target may "
+            "be out of reach. Write hierarchical scales in non-centred form, declare bounds with "
             "support, or raise the kernel's target_acceptance."
         ),
         "rhat": (

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, PyTree
 
-from jmcmc.core.arrays import AnyArray, is_floating, is_traced, namespace, to_host
+from jmcmc.core.arrays import AnyArray, cond, is_floating, is_traced, namespace, to_host
 from jmcmc.diagnostics.moments import PerColumn, Series, as_series, series_rhat
-from jmcmc.kernels.base import infos_in
+from jmcmc.kernels.base import Info, infos_in
 from jmcmc.kernels.requirement import Requirement, requirements_in
 from jmcmc.sampling.engine import Row
 
@@ -20,6 +20,7 @@ MANY_CHAINS = 64
 
 _LONG_CHAIN = 500
 _NUM_BATCHES = 64
+_PEAK_SHARE = 0.03
 # More draws than this would change no verdict, so longer runs are thinned.
 _ENOUGH_DRAWS = 2**15
 _ENOUGH_DRAWS_PER_CHAIN = 32
@@ -46,6 +47,8 @@ class Health(NamedTuple):
     """The standard deviation, in units of the gap between neighbouring floats."""
     divergence_rate: AnyArray
     """As it would be without ``thin``."""
+    peak_acceptance: AnyArray
+    """Of a kernel that diverged: its acceptance where the density is highest, over its mean."""
     num_stuck_chains: AnyArray
     """Zero if so many could have stood still by chance."""
     logdensity_rounding: AnyArray
@@ -89,11 +92,10 @@ def examine(draws: Row, landmark: PyTree, is_position: bool, thin: AnyArray = 1)
     columns = _Columns(*map(xp.concatenate, zip(*blocks, strict=True)))
     num_still = columns.is_still.all(0).sum()
     still_by_chance = num_chains * 0.7 ** (logdensity.shape[1] - 1) + num_chains // 100
-    divergences = [
-        to_host(info.is_divergent).reshape(num_chains, num_draws, -1).any(2)
-        for info in infos_in(draws.infos)
-    ]
-    divergent = xp.stack(divergences).any(0).mean() if divergences else np.float32(0)
+    infos = to_host(infos_in(draws.infos))
+    divergences = [info.is_divergent.reshape(num_chains, num_draws, -1).any(2) for info in infos]
+    divergent = xp.stack(divergences).any(0).mean() if infos else np.float32(0)
+    peaks = [_peak_acceptance(info, logdensity, stride) for info in infos]
     requirements = to_host(requirements_in(draws.infos))
     return Health(
         is_too_short=np.bool_(has_halves and num_draws < 4),
@@ -105,11 +107,24 @@ def examine(draws: Row, landmark: PyTree, is_position: bool, thin: AnyArray = 1)
             xp.where(is_position, columns.resolution, np.inf), sign=-1, ignores_last=True
         ),
         divergence_rate=(1 - (1 - divergent) ** (1 / thin)).astype(np.float32),
+        peak_acceptance=xp.stack([np.float32(1), *peaks]).min(),
         num_stuck_chains=num_still * (num_still > still_by_chance),
         logdensity_rounding=abs(logdensity).mean() * jnp.finfo(logdensity.dtype).eps,
         is_finite=xp.stack([columns.is_finite.all(), *to_host(whole)]).all(),
         requirements=jax.tree.map(lambda is_met: is_met[:, -1].all(), requirements),
     )
+
+
+def _peak_acceptance(info: Info, logdensity: AnyArray, stride: int) -> AnyArray:
+    """Narrow parts of a target are dense. If steps fail there, narrower ones are out of reach."""
+    xp = namespace(logdensity)
+
+    def ratio() -> AnyArray:
+        acceptance = info.acceptance_probability[:, ::stride].reshape(logdensity.size, -1).mean(1)
+        is_peak = logdensity.ravel() >= xp.quantile(logdensity, 1 - _PEAK_SHARE)
+        return ((acceptance * is_peak).sum() / is_peak.sum() / acceptance.mean()).astype(np.float32)
+
+    return cond(info.is_divergent.any(), ratio, lambda: np.float32(1))
 
 
 def _blocks(leaves: list[AnyArray], landmarks: list[AnyArray]) -> Iterator[list[tuple]]:
@@ -140,7 +155,7 @@ def _statistics(block: list[tuple], has_halves: bool) -> _Columns:
     both = xp.stack([bounded, bounded**2]).reshape(-1, *bounded.shape[1:])
     rhat = nested_rhat = xp.ones(len(both), np.float32)
     if has_halves:
-        # Halves of short chains differ by chance, by about their correlation time over their length.
+        # Halves of short chains differ by chance, by their correlation time over their length.
         rhat = xp.sqrt(xp.maximum(series_rhat(both) ** 2 - 8 / both.shape[2], 1))
     if block[0][1] is not None:
         landmarks = xp.concatenate([landmarks for _, landmarks in block])

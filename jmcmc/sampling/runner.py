@@ -104,9 +104,9 @@ class EagerRunner(Runner):
 
     def draws(self, chains: Chains, phase: Phase) -> tuple[Chains, Storage]:
         length = int(phase.length)
-        for begin, self._time in self._pacer.spans("sampling", self._time, length):
-            chains = self._span(chains, phase, begin, self._time)
-            if self._checkpoint and (self._checkpoint.is_due or self._time == length):
+        for begin, end in self._pacer.spans("sampling", self._time, length):
+            chains, self._time = self._span(chains, phase, begin, end), end
+            if self._checkpoint and (self._checkpoint.is_due or end == length):
                 self._checkpoint.save(self._snapshot(chains))
         return jax.device_put((chains, self._storage._replace(window=None)))
 
