@@ -63,10 +63,13 @@ def test_far_modes_of_unequal_width_keep_their_weights():
     def loglikelihood(x):
         return jnp.logaddexp(np.log(0.3) + bump(x, 8, 0.3), np.log(0.7) + bump(x, -8, 1))
 
-    particles = jmcmc.smc(KEY, loglikelihood, WIDE, num_particles=16_000)
+    # One run's weight has a standard deviation of 0.013, so 0.03 is 4.5 of those of this mean.
+    keys = jax.random.split(KEY, 4)
+    runs = [jmcmc.smc(key, loglikelihood, WIDE, num_particles=16_000) for key in keys]
     parts = np.log([0.3, 0.7]) + np.array([bump_evidence(8, 0.3), bump_evidence(-8, 1)])
-    assert_evidence(particles, special.logsumexp(parts))
-    assert abs(np.mean(particles.draws[:, 0] > 0) - special.softmax(parts)[0]) < 0.03
+    assert_evidence(runs[0], special.logsumexp(parts))
+    weight = np.mean([run.draws[:, 0] > 0 for run in runs])
+    assert abs(weight - special.softmax(parts)[0]) < 0.03
 
 
 def test_a_discrete_state_a_hard_constraint_and_changing_closed_over_data():
