@@ -1,18 +1,24 @@
 """Warm-up for a composite of blocks, each of which tunes its own kernel."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
+import jax
 from jaxtyping import PyTree
 
 from jmcmc.adaptation.base import Adaptation, Schedule, Update, Window
+from jmcmc.adaptation.gradient import GradientAdaptation
 from jmcmc.adaptation.moves import MoveAdaptation
-from jmcmc.core.arrays import AnyArray, cast_like, namespace, replace
+from jmcmc.core.arrays import AnyArray, cast_like, namespace, replace, select
 
 # Blocks tune to each other's values, so they all need time to arrive.
 _SHORTEST = Schedule(first=32, shortest_last=64, longest=512, closing=0, rows=16)
+# The start of a block that moves first, such as a mixture's labels, is often a placeholder. Fitting
+# the next block to it would spoil a good start, unless that gains more than this for each scalar.
+_MOST_MISFIT = 1000
 
 
 class BlockAdaptation(Adaptation):
@@ -52,9 +58,20 @@ class BlockAdaptation(Adaptation):
 
             fresh = init_block(block.pick(position))
             kernels[index], parts[index] = adaptation.start(kernels[index], fresh, init_block)
+            if isinstance(adaptation, GradientAdaptation) and (
+                size := self._waiting(index, states)
+            ):
+                gain = parts[index].logdensity - fresh.logdensity
+                parts[index] = select(gain > _MOST_MISFIT * size, parts[index], fresh)
             position = block.put(position, parts[index].position)
         started = states._replace(position=position, blocks=tuple(parts))
         return replace(kernel, kernels=tuple(kernels)), started
+
+    def _waiting(self, index: int, states: PyTree) -> int:
+        """How many scalars move before this block does, but cannot climb."""
+        pairs = zip(self.adaptations[:index], states.blocks, strict=False)
+        waiting = [state.position for part, state in pairs if type(part) is not GradientAdaptation]
+        return sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(waiting))
 
     def nudge(self, kernel: Any, infos: PyTree, gain: AnyArray) -> Any:
         triples = zip(self.adaptations, kernel.kernels, infos.blocks, strict=True)

@@ -18,7 +18,8 @@ MOST_REJECTION = 0.6
 """A ladder that would reject more stops short of the least inverse temperature."""
 
 _MAX_DEFAULT_RUNGS = 48
-_MAX_KERNEL_STEPS_PER_DRAW = 1024
+_MAX_MOVES_PER_DRAW = 4096
+_MOVES_IN_A_TYPICAL_STEP = 4
 _WIDE_GAP = 3.0
 
 
@@ -60,9 +61,10 @@ def respaced(log_gaps: Gaps, rejection: Gaps, keeps_ends: bool) -> Gaps:
     return xp.log(xp.maximum(xp.diff(depths, prepend=0), 1e-5)).astype(log_gaps.dtype)
 
 
-def transitions_per_draw(rejection: Gaps) -> AnyArray:
-    """Enough for two round trips, if the kernel forgets its past between swaps."""
+def transitions_per_draw(rejection: Gaps, num_moves: int) -> AnyArray:
+    """Enough for two round trips, if the kernel's ``num_moves`` forget its past between swaps."""
     xp = namespace(rejection)
-    round_trip = 2 + 2 * (rejection / xp.maximum(1 - rejection, 1e-3)).sum()
-    affordable = max(_MAX_KERNEL_STEPS_PER_DRAW // (len(rejection) + 1), 1)
+    round_trip = 2 + 2 * (rejection / xp.maximum(1 - rejection, 0.05)).sum()
+    cost = (len(rejection) + 1) * max(num_moves, _MOVES_IN_A_TYPICAL_STEP)
+    affordable = max(_MAX_MOVES_PER_DRAW // cost, 1)
     return xp.minimum(xp.round(2 * round_trip), affordable)

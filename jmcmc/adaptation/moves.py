@@ -4,6 +4,7 @@ from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import PyTree
 
 from jmcmc.adaptation.base import Adaptation, Schedule
@@ -15,7 +16,11 @@ _MAX_LOGIT_RATE = 4.0
 
 
 class MoveAdaptation(Adaptation):
-    """For moves of single sites: nothing to tune, but windows must give every site its turns."""
+    """For moves of single sites. Windows must give every site its turns.
+
+    A chain that is never rejected may alternate between two halves of its space, and thinning would
+    then show only one. So the kernel is lazy until it meets a move that it may well reject.
+    """
 
     num_sites: int = eqx.field(static=True)
     num_moves: int = eqx.field(static=True)
@@ -26,7 +31,11 @@ class MoveAdaptation(Adaptation):
         return Schedule(first, 2 * first, longest=max(2048, 8 * first), closing=0, rows=16)
 
     def prepare(self, kernel: Any) -> Any:
-        return replace(kernel, num_moves=self.num_moves)
+        return replace(kernel, num_moves=self.num_moves, is_lazy=np.array(True))
+
+    def nudge(self, kernel: Any, infos: PyTree, gain: AnyArray) -> Any:
+        may_reject = (gain > 0) & (infos.acceptance_probability < 0.9).any()
+        return replace(kernel, is_lazy=kernel.is_lazy & ~may_reject)
 
 
 class RateAdaptation(Adaptation):

@@ -16,16 +16,20 @@ from jaxtyping import PyTree
 
 from jmcmc.adaptation import ladder
 from jmcmc.adaptation.base import Adaptation, Schedule, Update, Window
+from jmcmc.adaptation.modes import Modes
+from jmcmc.adaptation.moves import MoveAdaptation
 from jmcmc.core.arrays import AnyArray, cast_like, is_traced, namespace, replace
 
 _LEAST_SWAPS = 128
 _LEAST_SWAP_OBSERVATIONS = 512
+_NUM_COLD_RUNGS = 4
 
 
 class Observation(NamedTuple):
     rungs: PyTree
     rejection: AnyArray
     is_swapping: AnyArray
+    cold_coordinates: AnyArray | None
 
 
 class TemperingAdaptation(Adaptation):
@@ -33,6 +37,8 @@ class TemperingAdaptation(Adaptation):
 
     inner: Adaptation
     first_gaps: ladder.Gaps
+    first_modes: Modes | None
+    """``None`` for a kernel that has no coordinates to hop in."""
     keeps_ends: bool = eqx.field(static=True)
 
     @property
@@ -41,8 +47,8 @@ class TemperingAdaptation(Adaptation):
 
     @property
     def _num_swaps(self) -> int:
-        """In a window: about as many as it takes for every replica to cross the ladder."""
-        return max(_LEAST_SWAPS, 16 * self._num_rungs)
+        """In a window: enough for every replica to cross the ladder, or more to search for modes."""
+        return max(_LEAST_SWAPS, 16 * self._num_rungs) * (1 if self.first_modes is None else 3)
 
     def schedule(self, num_chains: int) -> Schedule:
         inner = self.inner.schedule(num_chains)
@@ -55,7 +61,8 @@ class TemperingAdaptation(Adaptation):
         inner = kernel.kernel if kernel.swaps_left is None else rung_of(kernel.kernel, 0)
         stacked = _stack([self.inner.prepare(inner)] * self._num_rungs)
         swaps_left = np.array(self._num_swaps, np.int32)
-        return replace(kernel, kernel=stacked, log_gaps=self.first_gaps, swaps_left=swaps_left)
+        kernel = replace(kernel, kernel=stacked, log_gaps=self.first_gaps, modes=self.first_modes)
+        return replace(kernel, swaps_left=swaps_left)
 
     def start(
         self, kernel: Any, states: PyTree, init: Callable[[PyTree], PyTree]
@@ -86,7 +93,8 @@ class TemperingAdaptation(Adaptation):
 
     def observe(self, state: PyTree, info: PyTree) -> Observation:
         rungs = jax.vmap(self.inner.observe)(state.rungs, info.rungs)
-        return Observation(rungs, 1 - info.swap_probability, info.is_swapping)
+        cold = self.first_modes and state.rungs.point.coordinates[:_NUM_COLD_RUNGS]
+        return Observation(rungs, 1 - info.swap_probability, info.is_swapping, cold)
 
     def update(self, kernel: Any, window: Window) -> Update:
         xp = namespace(window)
@@ -100,7 +108,9 @@ class TemperingAdaptation(Adaptation):
             verdicts = (xp.asarray(result.is_settled), xp.asarray(result.is_lost))
             return cast_like(result.kernel, inner), verdicts
 
-        stacked, (is_settled, is_lost) = _map_in_turn(update, kernel.kernel, self._num_rungs, window)
+        stacked, (is_settled, is_lost) = _map_in_turn(
+            update, kernel.kernel, self._num_rungs, window
+        )
         rejection = window.mean(window.observations.rejection)
         log_gaps = ladder.respaced(kernel.log_gaps, rejection, self.keeps_ends)
         before, after = map(ladder.log_inverse_temperatures, (kernel.log_gaps, log_gaps))
@@ -108,10 +118,14 @@ class TemperingAdaptation(Adaptation):
         lengths = ladder.distances(rejection)
         is_even = lengths.max() < 1.3 * lengths.mean() + 0.1
         retuned = replace(kernel, kernel=stacked, log_gaps=log_gaps, swaps_left=self._num_swaps)
+        if kernel.modes is not None:
+            stays = Window(window.observations.cold_coordinates, is_paused, window.stride)
+            retuned = replace(retuned, modes=kernel.modes.including(stays, before))
         return Update(retuned, is_settled=is_even & ~is_lost[0], is_lost=rejection.max() > 0.9)
 
     def transitions_per_draw(self, kernel: Any, window: Window) -> AnyArray:
-        return ladder.transitions_per_draw(window.mean(window.observations.rejection))
+        num_moves = self.inner.num_moves if isinstance(self.inner, MoveAdaptation) else 1
+        return ladder.transitions_per_draw(window.mean(window.observations.rejection), num_moves)
 
 
 def _tunable(kernel: Any) -> Any:

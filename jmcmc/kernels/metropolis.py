@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import PyTree
+from jaxtyping import Bool, PyTree
 
 from jmcmc.adaptation.base import Adaptation
 from jmcmc.adaptation.moves import MoveAdaptation, RateAdaptation
@@ -20,10 +20,13 @@ from jmcmc.kernels.base import Info, Kernel
 from jmcmc.kernels.changes import check_change, move_in_place
 from jmcmc.kernels.proposals.base import MetropolisState, Proposal
 from jmcmc.kernels.proposals.binary import InformedFlip
-from jmcmc.kernels.proposals.local import LocalProposal
+from jmcmc.kernels.proposals.local import LocalProposal, SiteProposal, check_bounds
 from jmcmc.kernels.views import Conditioned, Tempered, lens_of
 
-_MAX_EVALUATIONS_IN_A_SWEEP = 255
+LAZY_ACCEPTANCE = 0.95
+"""If every move that costs nothing were made, a chain could repeat a pattern for ever."""
+
+_MAX_EVALUATIONS_IN_A_SWEEP = 256
 
 
 class Metropolis(Kernel):
@@ -39,6 +42,8 @@ class Metropolis(Kernel):
 
     proposal: Proposal
     num_moves: int | None = eqx.field(static=True)
+    is_lazy: Bool[Array, ""] | None
+    """Set by warm-up if moves of single sites are hardly ever rejected."""
 
     def __init__(self, proposal: Proposal, num_moves: int | None = None) -> None:
         if isinstance(proposal, type) and issubclass(proposal, Proposal):
@@ -51,9 +56,12 @@ class Metropolis(Kernel):
             )
         self.proposal = proposal
         self.num_moves = None if num_moves is None else as_count("num_moves", num_moves)
+        self.is_lazy = None
 
     def init(self, key: Array, logdensity: LogDensity, position: PyTree) -> MetropolisState:
         position = as_position(position)
+        if isinstance(self.proposal, SiteProposal):
+            check_bounds(logdensity, position)
         notes, requirements = self.proposal.inspect(position)
         state = MetropolisState(position, None, None, notes, requirements)
         if local := self._with_change(logdensity):
@@ -93,6 +101,8 @@ class Metropolis(Kernel):
     ) -> tuple[MetropolisState, Info]:
         key = noise.keys(seed, number, 0)
         uniform = noise.uniform(noise.threefry(seed, number, 1), jnp.result_type(float))
+        if self.is_lazy is not None:
+            uniform = jnp.where(self.is_lazy, uniform / LAZY_ACCEPTANCE, uniform)
         if local := self._with_change(logdensity):
             return move_in_place(local, key, uniform, logdensity, state)
 
@@ -125,8 +135,7 @@ class Metropolis(Kernel):
             logdensity.logdensity, Conditioned | Tempered
         )
         sweep = size if self._with_change(logdensity) else min(size, _MAX_EVALUATIONS_IN_A_SWEEP)
-        # An even number of flips that are all accepted would keep the parity of the bits.
-        return MoveAdaptation(size, self.num_moves or (sweep | 1 if is_inner else 1))
+        return MoveAdaptation(size, self.num_moves or (sweep if is_inner else 1))
 
 
 def as_position(position: PyTree) -> PyTree:

@@ -20,6 +20,8 @@ class Requirement(eqx.Module):
 
     is_met: Bool[AnyArray, "..."]
     message: str = eqx.field(static=True)
+    is_lasting: bool = eqx.field(static=True, default=True)
+    """False if only a chain's very first position must meet it, and not one that it resumes at."""
 
 
 def _is_requirement(node: Any) -> bool:
@@ -28,6 +30,10 @@ def _is_requirement(node: Any) -> bool:
 
 def requirements_in(tree: PyTree) -> list[Requirement]:
     return list(filter(_is_requirement, jax.tree.leaves(tree, is_leaf=_is_requirement)))
+
+
+def lasting_requirements_in(tree: PyTree) -> list[Requirement]:
+    return [requirement for requirement in requirements_in(tree) if requirement.is_lasting]
 
 
 def all_met(tree: PyTree) -> Bool[AnyArray, ""]:

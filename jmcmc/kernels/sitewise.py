@@ -18,14 +18,12 @@ from jmcmc.core.target import LogDensity, as_target
 from jmcmc.kernels.accept import is_nan_density
 from jmcmc.kernels.base import Info, Kernel
 from jmcmc.kernels.changes import ELEMENTWISE_SUPPORTS, is_change, only_leaf
-from jmcmc.kernels.metropolis import as_position
+from jmcmc.kernels.metropolis import LAZY_ACCEPTANCE, as_position
 from jmcmc.kernels.proposals.base import MetropolisState
-from jmcmc.kernels.proposals.local import SiteProposal
+from jmcmc.kernels.proposals.local import SiteProposal, check_bounds
 from jmcmc.kernels.requirement import Requirement
 from jmcmc.kernels.views import lens_of
 
-# If every flip that costs nothing were made, some patterns would repeat for ever.
-_MOST_ACCEPTANCE = 0.95
 _NUM_TRIAL_SWEEPS = 4
 
 
@@ -83,6 +81,7 @@ class Sitewise(Kernel):
                 "Sitewise accepts each site by itself, but this support ties them together. Use "
                 "Metropolis, or put the constraint in terms."
             )
+        check_bounds(logdensity, position)
         notes, requirements = self.proposal.inspect(position)
         state = MetropolisState(position, None, None, notes)
         agreement = self._check_terms(noise.seed_of(key), logdensity, state)
@@ -130,7 +129,7 @@ class Sitewise(Kernel):
         sites = jax.lax.iota(np.uint32, leaf.size).reshape(leaf.shape)
         first, second = noise.threefry(seed, sweep, sites)
         values, log_correction = self.proposal.redraw(second, leaf, *(state.notes or [None]))
-        uniform = noise.uniform((first, second), np.float32) / _MOST_ACCEPTANCE
+        uniform = noise.uniform((first, second), np.float32) / LAZY_ACCEPTANCE
         is_tried = (uniform <= 1) & support.contains(values) & (log_correction > -jnp.inf)
         threshold = computed_once(jnp.log(uniform)) - log_correction
         return values, jnp.where(is_tried, threshold, jnp.inf)

@@ -13,15 +13,18 @@ from jaxtyping import Bool, Float, Int, PyTree
 
 from jmcmc.adaptation import ladder
 from jmcmc.adaptation.base import Adaptation
+from jmcmc.adaptation.modes import Modes
 from jmcmc.adaptation.rungs import TemperingAdaptation, over_rungs, rung_of
 from jmcmc.core import noise
 from jmcmc.core.arrays import is_floating, is_traced, namespace, replace, to_host
+from jmcmc.core.chart import Chart
 from jmcmc.core.code import as_pytree_callable
 from jmcmc.core.inputs import as_count, as_float_array, require_callable
 from jmcmc.core.target import LogDensity, Scalar
 from jmcmc.kernels.base import Info, Kernel, State, is_info
 from jmcmc.kernels.euclidean import EuclideanKernel
 from jmcmc.kernels.gibbs import as_inner_kernel
+from jmcmc.kernels.hop import hop
 from jmcmc.kernels.mams import MAMS
 from jmcmc.kernels.metropolis import as_position
 from jmcmc.kernels.requirement import Requirement
@@ -35,6 +38,8 @@ _NO_ROUND_TRIP = (
 # A step that suits a wide mode cannot move in a narrow one, which would then never be found. So once
 # warm-up has set the step size, transitions take these fractions of it in turn.
 _LOG_FRACTIONS = -np.log(np.array([1, 3, 1, 10, 1, 3, 1, 1, 40], np.float32))
+
+_MAX_HOPPING_DIMENSION = 100
 
 RungInfo = NamedTuple("RungInfo", list(Info.__annotations__.items()))  # type: ignore[misc]
 """An ``Info`` that the checks of a run pass over: trouble at other temperatures biases nothing."""
@@ -62,6 +67,7 @@ class TemperingInfo(NamedTuple):
     swap_probability: Float[Array, " rungs-1"]
     num_round_trips: Int[Array, ""]
     """Returns from the hottest rung to the target so far, warm-up included."""
+    has_hopped: Bool[Array, ""]
     is_swapping: Bool[Array, ""]
     is_full_step: Bool[Array, ""]
     travel: Requirement
@@ -72,7 +78,8 @@ class ParallelTempering(Kernel):
 
     Flat targets let replicas cross between modes, and swaps carry them back. Even and odd pairs
     take turns, so that a replica keeps going one way. Warm-up tunes the kernel for each β, and
-    spaces the ladder so that all swaps are equally likely.
+    spaces the ladder so that all swaps are equally likely. With a continuous kernel, it
+    also lists the modes that it sees, and the target's replica then hops between them directly.
 
     Args:
         kernel: Any kernel, such as a ``Gibbs``. The default is ``MAMS()``.
@@ -93,6 +100,7 @@ class ParallelTempering(Kernel):
     keeps_ends: bool = eqx.field(static=True)
     swaps_left: Int[Array, ""] | None
     """Set by warm-up, which stops the swaps while it studies the modes one at a time."""
+    modes: Modes | None
 
     is_outermost: ClassVar[bool] = True
 
@@ -111,8 +119,10 @@ class ParallelTempering(Kernel):
             require_callable("reference", reference, "reference(position)")
         self.reference = None if reference is None else as_pytree_callable(reference)
         self.keeps_ends = inverse_temperatures is not None
-        self.log_gaps = _as_gaps(inverse_temperatures, num_temperatures) if self.keeps_ends else None
-        self.num_temperatures, self.swaps_left = num_temperatures, None
+        self.log_gaps = (
+            _as_gaps(inverse_temperatures, num_temperatures) if self.keeps_ends else None
+        )
+        self.num_temperatures, self.swaps_left, self.modes = num_temperatures, None, None
 
     @property
     def inverse_temperatures(self) -> Float[Array, " rungs"]:
@@ -146,7 +156,9 @@ class ParallelTempering(Kernel):
 
     def init(self, key: Array, logdensity: LogDensity, position: PyTree) -> TemperingState:
         def init(kernel: Kernel, target: LogDensity, number: Array) -> tuple[PyTree, State]:
-            return position, kernel.init(noise.keys(noise.seed_of(key), 0, number), target, position)
+            return position, kernel.init(
+                noise.keys(noise.seed_of(key), 0, number), target, position
+            )
 
         position, zero = as_position(position), jnp.zeros((), np.int32)
         replicas, rungs = self._at_each_rung(init, logdensity, position)
@@ -157,8 +169,7 @@ class ParallelTempering(Kernel):
     def refresh(
         self, logdensity: LogDensity, state: TemperingState, position: PyTree
     ) -> TemperingState:
-        replicas = jax.tree.map(lambda every, cold: every.at[0].set(cold), state.replicas, position)
-        value = _evaluate(logdensity, position)
+        replicas, value = _with_first(state.replicas, position), _evaluate(logdensity, position)
         return state._replace(position=position, logdensity=value, replicas=replicas)
 
     def step(
@@ -177,15 +188,22 @@ class ParallelTempering(Kernel):
         rungs, infos = self._at_each_rung(
             explore, logdensity, state.position, state.rungs, state.replicas
         )
-        values = jax.vmap(lambda at: _evaluate(logdensity, at))(rungs.position)
-        probability = self._swap_probability(values, rungs.position, state.position)
+        replicas, has_hopped = rungs.position, jnp.array(False)
+        if self.modes is not None:
+            modes = self.modes._replace(is_found=self.modes.is_found & is_swapping)
+            uniforms = noise.uniform(noise.threefry(seed, 2, np.arange(2)), np.float32)
+            cold, has_hopped = hop(uniforms, modes, logdensity, _first(rungs))
+            replicas = _with_first(replicas, cold)
+
+        values = jax.vmap(lambda at: _evaluate(logdensity, at))(replicas)
+        probability = self._swap_probability(values, replicas, state.position)
         pairs = np.arange(len(probability), dtype=np.int32)
         uniform = noise.uniform(noise.threefry(seed, 1, pairs), probability.dtype)
         swaps = is_swapping & (pairs % 2 == state.num_transitions % 2) & (uniform <= probability)
         sources = np.arange(len(values)) + jnp.diff(jnp.pad(swaps.astype(np.int32), 1))
         replicas, values, is_returning = jax.tree.map(
             lambda leaf: leaf.at[sources].get(mode="promise_in_bounds"),
-            (rungs.position, values, state.is_returning),
+            (replicas, values, state.is_returning),
         )
 
         time, has_returned = state.num_transitions + 1, is_returning[0]
@@ -204,6 +222,7 @@ class ParallelTempering(Kernel):
             rungs=jax.tree.map(_hidden, infos, is_leaf=is_info),
             swap_probability=probability,
             num_round_trips=state.num_round_trips,
+            has_hopped=has_hopped,
             is_swapping=is_swapping,
             is_full_step=log_fraction == 0,
             travel=Requirement(state.last_round_trip > time // 2, _NO_ROUND_TRIP),
@@ -219,9 +238,12 @@ class ParallelTempering(Kernel):
     def adaptation(self, logdensity: LogDensity, position: PyTree) -> Adaptation:
         kernel = rung_of(to_host(self.kernel), 0) if self._is_tuned else self.kernel
         target = tempered(logdensity, position, np.float32(1), self.reference)
-        return TemperingAdaptation(
-            kernel.adaptation(target, position), self._first_gaps(position), self.keeps_ends
-        )
+        inner, modes = kernel.adaptation(target, position), None
+        if isinstance(kernel, EuclideanKernel):
+            chart = Chart.of(logdensity, position)
+            if chart.dimension <= _MAX_HOPPING_DIMENSION:
+                modes = Modes.none(chart.dimension, chart.dtype)
+        return TemperingAdaptation(inner, self._first_gaps(position), modes, self.keeps_ends)
 
     def default_num_chains(self, size: int) -> int:
         return self.kernel.default_num_chains(size)
@@ -234,6 +256,10 @@ def _evaluate(logdensity: LogDensity, position: PyTree) -> Scalar:
 
 def _first(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: leaf[0], tree)
+
+
+def _with_first(tree: PyTree, first: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf, value: leaf.at[0].set(value), tree, first)
 
 
 def _with_shorter_steps(kernel: Kernel, log_fraction: Scalar) -> Kernel:
@@ -249,7 +275,11 @@ def _excusing_divergences(infos: PyTree, has_shorter_steps: Array) -> PyTree:
     """Only where the shortest steps diverge too is part of the target out of reach."""
 
     def excuse(node: Any) -> Any:
-        return node._replace(is_divergent=node.is_divergent & ~has_shorter_steps) if is_info(node) else node
+        return (
+            node._replace(is_divergent=node.is_divergent & ~has_shorter_steps)
+            if is_info(node)
+            else node
+        )
 
     return jax.tree.map(excuse, infos, is_leaf=is_info)
 

@@ -13,7 +13,7 @@ from tests.kernels.finite import assert_mean
 
 CHANCES, EFFECTS = np.array([0.2, 0.7]), np.array([1.0, -0.5])
 LOG_ODDS = np.log(CHANCES / (1 - CHANCES))
-SUPPORT = {"bits": support.real, "rate": support.positive, "x": support.real}
+SUPPORT = {"rate": support.positive}
 START = {"bits": np.zeros(2, bool), "rate": 1.0, "x": np.zeros(2)}
 
 

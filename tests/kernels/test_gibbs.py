@@ -25,7 +25,9 @@ FLIP = Metropolis(Flip())
                 (["bits", "x"], Gibbs({"bits": mixed.FLIP_WITH_CHANGE, "x": MALA(0.5)})),
             ]
         ),
-        RandomScan([("bits", FLIP), (("x", "rate"), RandomWalk(0.7)), ("x", RandomWalk())], [1, 2, 3]),
+        RandomScan(
+            [("bits", FLIP), (("x", "rate"), RandomWalk(0.7)), ("x", RandomWalk())], [1, 2, 3]
+        ),
     ],
     ids=["Gibbs", "nested", "RandomScan"],
 )
@@ -59,12 +61,28 @@ def test_each_block_tunes_itself_and_the_run_resumes():
         return mixed.logdensity(at) - ((at["far"] - 3e3) / 100) ** 2 / 2
 
     kernel = Gibbs([("bits", FLIP), (("rate", "x"), MAMS()), ("far", RandomWalk())])
-    start, bounds = mixed.START | {"far": 0.0}, mixed.SUPPORT | {"far": jmcmc.support.real}
-    samples = jmcmc.sample(KEY, logdensity, start, kernel=kernel, support=bounds)
-    assert samples.kernel.kernels[0].num_moves == 3
+    start = mixed.START | {"far": 0.0}
+    samples = jmcmc.sample(KEY, logdensity, start, kernel=kernel, support=mixed.SUPPORT)
+    assert samples.kernel.kernels[0].num_moves == 2
     for run in (samples, jmcmc.resume(logdensity, samples)):
         mixed.assert_follows(run.draws)
         finite.assert_mean((np.asarray(run.draws["far"]) - 3e3) ** 2, 100**2)
+
+
+@pytest.mark.parametrize("offset", [0, 1e4], ids=["good start", "far start"])
+def test_placeholder_labels_neither_spoil_a_start_nor_hold_it_back(offset):
+    centres = np.array([-8.0, 0, 8])
+    points = np.repeat(centres, 10)
+
+    def logdensity(at):
+        misfit = jnp.sum((points - at["means"][at["labels"]]) ** 2)
+        return -(misfit + jnp.sum((at["means"] / 10) ** 2) + (100 * at["other"]) ** 2) / 2
+
+    start = {"labels": np.zeros(30, int), "means": centres, "other": offset + 0.0}
+    kernel = Gibbs([("labels", Metropolis(Resample(3), 301)), ("means", MAMS()), ("other", MAMS())])
+    draws = jmcmc.sample(KEY, logdensity, start, kernel=kernel).draws
+    finite.assert_mean(draws["means"], centres / 1.001)
+    finite.assert_mean((100 * np.asarray(draws["other"])) ** 2, 1)
 
 
 def test_the_gradient_of_an_expectation_under_jit():

@@ -67,7 +67,13 @@ SITE_CASES = {
     ),
     "categories": (Resample(4), range(4), (2,), (1 - np.eye(4)) / 3, {}),
     "bounded scalar": (Step(2), range(-1, 4), (), steps(5, 2), BOUNDS),
-    "bounded with change": (Step(change=assignment_change), range(-1, 4), (2,), steps(5, 1), BOUNDS),
+    "bounded with change": (
+        Step(change=assignment_change),
+        range(-1, 4),
+        (2,),
+        steps(5, 1),
+        BOUNDS,
+    ),
     "dense graph": (Neighbour(GRAPH.tolist()), range(5), (), WALK, {}),
     "sparse graph with change": (
         Neighbour(sparse.csr_matrix(GRAPH), change=assignment_change),
@@ -101,6 +107,30 @@ def test_steps_do_not_wrap_round_their_dtype():
     draw = finite.exact_draws(ends, np.arange(256, dtype=np.uint8))
     run = assert_invariant(Metropolis(Step()), ends, draw, num_chains=2000)
     assert ((run.before < 2) == (run.after < 2)).all()
+
+
+@pytest.mark.parametrize("slope", [0.0, 0.5])
+def test_only_a_chain_that_would_alternate_is_made_lazy(slope):
+    square = np.roll(np.eye(4), 1, 0) + np.roll(np.eye(4), -1, 0)
+    kernel = Metropolis(Neighbour(square))
+    samples = jmcmc.sample(KEY, lambda x, a: a * x, 0, args=(slope,), kernel=kernel, thin=20)
+    weights = np.exp(slope * np.arange(4))
+    finite.assert_mean(samples.draws[..., None] == np.arange(4), weights / weights.sum())
+    assert samples.kernel.is_lazy == (slope == 0)
+
+
+def test_spins_resume_from_all_ones():
+    def run():
+        samples = jmcmc.sample(KEY, lambda x: 20.0 * x, -1, kernel=Metropolis(Flip()))
+        return jmcmc.resume(lambda x: -20.0 * x, samples)
+
+    with pytest.warns(jmcmc.SamplingWarning, match="never moved"):
+        assert np.all(run().draws == -1)
+
+
+def test_floats_cannot_have_closed_bounds():
+    with pytest.raises(TypeError, match="Write integers"):
+        jmcmc.sample(KEY, rugged, 2.0, kernel=Metropolis(Step()), **BOUNDS)
 
 
 def test_several_moves_over_several_arrays():

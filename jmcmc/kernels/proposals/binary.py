@@ -150,4 +150,7 @@ def _sums_of_values(
         f"{name} needs every site to start at one of two values: "
         f"{values or '0 and 1, or -1 and 1'}. Name others with values=, or use Resample."
     )
-    return sums, (Requirement(is_binary, not_binary), Requirement(is_clear, unclear))
+    return sums, (
+        Requirement(is_binary, not_binary),
+        Requirement(is_clear, unclear, is_lasting=False),
+    )

@@ -12,8 +12,11 @@ from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
 from jmcmc.core import noise
+from jmcmc.core.arrays import is_floating
 from jmcmc.core.code import as_pytree_callable
 from jmcmc.core.inputs import require_callable
+from jmcmc.core.support import Interval
+from jmcmc.core.target import LogDensity, as_target
 from jmcmc.kernels.proposals.base import MetropolisState, Proposal, Visit
 
 
@@ -112,3 +115,13 @@ def are_labels(position: PyTree, count: int) -> Array:
         label = leaf.astype(np.int32)
         verdicts.append(jnp.all((label == leaf) & (label >= 0) & (label < count)))
     return jnp.stack(verdicts).all()
+
+
+def check_bounds(logdensity: LogDensity, position: PyTree) -> None:
+    supports = as_target(logdensity, position).supports
+    for (path, leaf), support in zip(jax.tree.leaves_with_path(position), supports, strict=True):
+        if is_floating(leaf) and isinstance(support, Interval):
+            raise TypeError(
+                f"position{jax.tree_util.keystr(path)} has dtype {leaf.dtype}, so its interval "
+                "would leave out both ends. Write integers in the start (1, not 1.0)."
+            )
