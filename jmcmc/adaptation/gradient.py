@@ -22,6 +22,8 @@ _MAX_FITTED_CHAINS = 128
 # Below this many steps, a trajectory keeps its length while the step size is nudged. Above it, the
 # cost of a window stays bounded however far the step size falls.
 _LOG_ELASTIC_STEPS = math.log(32)
+# One step cannot make a quarter turn, and two that are longer than they need be overshoot it.
+_LOG_FEWEST_STEPS = math.log(2)
 
 
 class Observation(NamedTuple):
@@ -81,13 +83,20 @@ class GradientAdaptation(Adaptation):
         # and over half of the trajectories may end beyond one.
         hit_wall = _hit_wall(infos)
         change = gain * jnp.where(hit_wall, jnp.maximum(surplus, -0.7), surplus).mean()
-        kernel = replace(kernel, log_step_size=kernel.log_step_size + change)
         if not self.tunes_length:
-            return kernel
-        compensated = kernel.log_num_steps - gain * jnp.where(hit_wall, 0, surplus).mean()
-        is_elastic = jnp.maximum(compensated, kernel.log_num_steps) < _LOG_ELASTIC_STEPS
-        log_num_steps = jnp.where(is_elastic, compensated, kernel.log_num_steps)
-        return replace(kernel, log_num_steps=log_num_steps)
+            return replace(kernel, log_step_size=kernel.log_step_size + change)
+        before = kernel.log_num_steps
+        compensated = before - gain * jnp.where(hit_wall, 0, surplus).mean()
+        has_floor = (before > _LOG_FEWEST_STEPS - 0.01) & ~hit_wall.any()
+        excess = jnp.where(
+            has_floor & (gain > 0), jnp.maximum(_LOG_FEWEST_STEPS - compensated, 0), 0
+        )
+        is_elastic = jnp.maximum(compensated, before) < _LOG_ELASTIC_STEPS
+        return replace(
+            kernel,
+            log_step_size=kernel.log_step_size + change - excess,
+            log_num_steps=jnp.where(is_elastic, compensated + excess, before),
+        )
 
     def observe(self, state: PyTree, info: PyTree) -> Observation:
         return Observation(state.point.coordinates, state.point.gradient, _hit_wall(info))
@@ -114,13 +123,11 @@ class GradientAdaptation(Adaptation):
         fit = fisher.fit(kernel.preconditioner, draws, gradients, count, walls)
 
         # The step size is limited by the whitened gradients, whose change we can measure.
-        before, after = (
-            (preconditioner.pull(gradients) ** 2).sum() + walls
-            for preconditioner in (kernel.preconditioner, fit.preconditioner)
-        )
+        pulled = [part.pull(gradients) for part in (kernel.preconditioner, fit.preconditioner)]
+        before, after = ((forces**2).sum() + walls for forces in pulled)
         log_step_size = kernel.log_step_size + xp.log(before / after) / 2
         log_step_size = xp.fmin(log_step_size, math.log(1.5 * dimension**-0.25))
-        log_length = xp.log(length.trajectory_length(fit.whitened, count))
+        log_length = xp.log(length.trajectory_length(fit.whitened, pulled[1], count))
         is_long_enough = True
         if self.tunes_length:
             is_walled = walls > 0.5
@@ -161,7 +168,12 @@ class GradientAdaptation(Adaptation):
     ) -> Any:
         retuned = replace(kernel, preconditioner=preconditioner, log_step_size=log_step_size)
         if self.tunes_length:
-            retuned = replace(retuned, log_num_steps=log_length - log_step_size)
+            log_num_steps = namespace(log_length).maximum(
+                log_length - log_step_size, _LOG_FEWEST_STEPS
+            )
+            retuned = replace(
+                retuned, log_step_size=log_length - log_num_steps, log_num_steps=log_num_steps
+            )
         return cast_like(retuned, kernel)
 
 

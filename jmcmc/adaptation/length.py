@@ -2,8 +2,7 @@
 
 import math
 
-from jaxtyping import Float
-
+from jmcmc.adaptation.fisher import Rows
 from jmcmc.core.arrays import AnyArray, matmul, namespace
 
 MAX_STEPS = 1024
@@ -14,10 +13,11 @@ _CORRELATION_BETWEEN_DRAWS = 0.25
 _CHEAP_NUM_STEPS = 16
 
 
-def trajectory_length(whitened: Float[AnyArray, "rows dimension"], count: AnyArray) -> AnyArray:
+def trajectory_length(whitened: Rows, gradients: Rows, count: AnyArray) -> AnyArray:
     """A quarter turn along the widest direction, after which a Gaussian has forgotten its start.
 
-    ``whitened`` holds ``count`` deviations, scaled so that its Gram matrix is their covariance.
+    ``whitened`` holds ``count`` deviations, scaled so that its Gram matrix is their covariance, and
+    ``gradients`` likewise those of the whitened gradient.
     """
     xp = namespace(whitened)
     direction = whitened[xp.argmax((whitened**2).sum(1))]
@@ -27,7 +27,11 @@ def trajectory_length(whitened: Float[AnyArray, "rows dimension"], count: AnyArr
         direction = direction / variance
     # Noise alone puts the top eigenvalue at the Marchenko-Pastur edge.
     edge = (1 + xp.sqrt(whitened.shape[1] / count)) ** 2
-    width = xp.sqrt(xp.maximum(variance + 1 - edge, 1))
+    # Correlated draws put it up to a few times higher. There Stein's identity, by which a
+    # coordinate and its gradient have covariance −1, tells the excess that is noise.
+    stein = abs((matmul(whitened, direction) * matmul(gradients, direction)).sum())
+    variance = xp.clip(variance / (stein + 1e-6), variance + 1 - 3 * edge, variance + 1 - edge)
+    width = xp.sqrt(xp.maximum(variance, 1))
     # Width that whitening could not remove means curved or heavy tails, which take longer.
     return math.pi / 2 * width * xp.minimum(width, 1.5)
 
@@ -38,5 +42,8 @@ def transitions_to_forget(correlation: AnyArray, num_steps: AnyArray) -> AnyArra
     slowest = xp.clip(xp.where(xp.isnan(correlation), 0, abs(correlation)).max(), 0.01, 0.999)
     needed = xp.round(math.log(_CORRELATION_BETWEEN_DRAWS) / xp.log(slowest))
     # A second short trajectory covers for rejections, and costs less than the rest of a call.
-    needed = xp.maximum(needed, xp.where(num_steps <= _CHEAP_NUM_STEPS, 2, 1))
+    # The shortest are hardly ever rejected.
+    needed = xp.maximum(
+        needed, xp.where((num_steps > 2.05) & (num_steps <= _CHEAP_NUM_STEPS), 2, 1)
+    )
     return xp.clip(xp.minimum(needed, MAX_STEPS // num_steps), 1, _MAX_TRANSITIONS_PER_DRAW)

@@ -137,5 +137,5 @@ def any_in_batch(flag: AnyArray) -> AnyArray:
 def sum_in_batch(count: AnyArray) -> AnyArray:
     """``count``, or under ``vmap`` its sum over the members."""
     identity = jax.custom_batching.custom_vmap(lambda count: count)
-    identity.def_vmap(lambda size, is_batched, counts: (sum_in_batch(counts.sum()), False))
+    identity.def_vmap(lambda _, __, counts: (sum_in_batch(counts.sum(dtype=count.dtype)), False))
     return identity(count)

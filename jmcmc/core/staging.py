@@ -28,7 +28,8 @@ class _Description(NamedTuple):
     structure: Hashable
     # Derivative rules are opaque, but JAX caches jitted functions, so these stand for theirs.
     jitted_rule_owners: tuple[Any, ...]
-    has_loose_rule: bool
+    loose_rules: tuple[Any, ...]
+    """Each other call that has a rule, as a jaxpr of its own."""
 
 
 _jitted_descriptions: weakref.WeakKeyDictionary[Any, _Description] = weakref.WeakKeyDictionary()
@@ -46,20 +47,19 @@ def _describe(jaxpr: Any) -> _Description:
     numbers = {var: index for index, var in enumerate([*jaxpr.constvars, *jaxpr.invars])}
     inputs = tuple(var.aval for var in numbers)
     owners: list[Any] = []
-    has_loose_rule = False
+    loose_rules: list[Any] = []
 
     def atom(var: Any) -> Hashable:
         return (var.aval, _digest(var.val)) if isinstance(var, core.Literal) else numbers[var]
 
     def parameter(value: Any, is_jitted: bool) -> Hashable:
-        nonlocal has_loose_rule
         if isinstance(value, core.Jaxpr | core.ClosedJaxpr):
             inner = _describe_jitted(value) if is_jitted else _describe(value)
             owners.extend(inner.jitted_rule_owners)
-            if is_jitted and inner.has_loose_rule:
+            if is_jitted and inner.loose_rules:
                 owners.append(value)
             else:
-                has_loose_rule |= inner.has_loose_rule
+                loose_rules.extend(inner.loose_rules)
             return inner.structure
         if isinstance(value, tuple | list):
             return tuple(parameter(item, False) for item in value)
@@ -69,13 +69,19 @@ def _describe(jaxpr: Any) -> _Description:
     for equation in jaxpr.eqns:
         name, parameters = equation.primitive.name, equation.params
         if name in _RULE_HOLDERS:
-            has_loose_rule, parameters = True, {"call_jaxpr": parameters["call_jaxpr"]}
+            loose_rules.append(_alone(equation, jaxpr))
+            parameters = {"call_jaxpr": parameters["call_jaxpr"]}
         described = tuple((key, parameter(item, name == "jit")) for key, item in parameters.items())
         equations.append((equation.primitive, tuple(map(atom, equation.invars)), described))
         for var in equation.outvars:
             numbers[var] = len(numbers)
     structure = (inputs, constants, tuple(equations), tuple(map(atom, jaxpr.outvars)))
-    return _Description(structure, tuple(owners), has_loose_rule)
+    return _Description(structure, tuple(owners), tuple(loose_rules))
+
+
+def _alone(equation: Any, jaxpr: Any) -> Any:
+    inputs = {var: None for var in equation.invars if not isinstance(var, core.Literal)}
+    return jaxpr.replace(constvars=[], invars=[*inputs], outvars=equation.outvars, eqns=[equation])
 
 
 def _describe_jitted(jaxpr: Any) -> _Description:
@@ -157,8 +163,8 @@ def stage(
     description = _describe(jaxpr)
     identity: Hashable = description.structure
     if differentiable:
-        derivative = _describe_derivative(jaxpr) if description.has_loose_rule else None
-        identity = (identity, description.jitted_rule_owners, derivative)
+        derivatives = tuple(map(_describe_derivative, description.loose_rules))
+        identity = (identity, description.jitted_rule_owners, derivatives)
     return Staged(data, _first_equal(_Program(jaxpr, output, identity)))
 
 

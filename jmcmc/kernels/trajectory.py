@@ -60,6 +60,12 @@ class TrajectoryKernel(EuclideanKernel, PredrawnKernel):
             return self.fixed_num_steps
         return jnp.clip(jnp.exp(self.log_num_steps) + 0.5, 1, MAX_STEPS).astype(np.int32)
 
+    def _jitter(self) -> ArrayLike | None:
+        """Two steps are enough only for a nearly normal target, where jitter does more harm."""
+        if self.log_num_steps is None or self.jitter is None:
+            return self.jitter
+        return jnp.where(self.num_steps > 2, self.jitter, self.jitter / 2)
+
     def noise_shape(self, state: EuclideanState) -> NoiseShape:
         coordinates = state.point.coordinates
         return NoiseShape(coordinates.size, 2, coordinates.dtype)
@@ -68,7 +74,7 @@ class TrajectoryKernel(EuclideanKernel, PredrawnKernel):
         self, noise: Noise, logdensity: LogDensity, state: EuclideanState
     ) -> tuple[EuclideanState, Info]:
         landscape = self.landscape(logdensity, state.position)
-        step_size = jittered(self.step_size, self.jitter, noise.uniform[1])
+        step_size = jittered(self.step_size, self._jitter(), noise.uniform[1])
         kick = self.dynamics(landscape.chart.dimension)
         leapfrog = Leapfrog(landscape, self.preconditioner, kick, step_size)
         num_steps = self.num_steps
@@ -92,9 +98,10 @@ class TrajectoryKernel(EuclideanKernel, PredrawnKernel):
         )
 
 
-def jittered(step_size: Scalar, jitter: float | None, uniform: Scalar) -> Scalar:
+def jittered(step_size: Scalar, jitter: ArrayLike | None, uniform: Scalar) -> Scalar:
     """Varying the step breaks resonances, and its small values reach into stiff regions."""
-    return step_size.astype(uniform.dtype) * (1 + (jitter or 0.0) * (2 * uniform - 1))
+    step_size = step_size.astype(uniform.dtype)
+    return step_size if jitter is None else step_size * (1 + jitter * (2 * uniform - 1))
 
 
 def as_fraction(name: str, value: float, exceeds: float = -np.inf) -> float:

@@ -34,6 +34,11 @@ def as_mesh(devices: Any, initial_position: PyTree) -> Mesh | None:
     return Mesh(flat, _AXIS)
 
 
+def maps_in_turn() -> bool:
+    """Whether ``vmap`` takes runs one by one. A CPU is about as fast so, and none holds up others."""
+    return jax.default_backend() == "cpu"
+
+
 def require_divisible(num_chains: int, mesh: Mesh | None) -> None:
     if mesh is not None and num_chains % mesh.size:
         raise ValueError(

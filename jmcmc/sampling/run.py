@@ -10,6 +10,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.custom_batching import sequential_vmap
 from jaxtyping import PyTree
 
 from jmcmc.core.arrays import (
@@ -64,8 +65,9 @@ def execute(
 
 @jax.jit(static_argnums=(0, 1))
 def _compiled(run: Run, plan: Plan, job: Job, start: PyTree) -> Outcome:
+    whole = partial(run, plan, Runner)
     with np.errstate(all="ignore"):
-        outcome = run(plan, Runner, job, start)
+        outcome = (sequential_vmap(whole) if devices.maps_in_turn() else whole)(job, start)
     # A process can read only what its own devices hold.
     is_distributed = plan.mesh is not None and plan.mesh.is_multi_process
     return devices.replicate(outcome, plan.mesh) if is_distributed else outcome

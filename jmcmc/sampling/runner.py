@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
-from jmcmc.core.arrays import AnyArray, cast_like, to_host
+from jmcmc.core.arrays import AnyArray, cast_like, is_traced, to_host
 from jmcmc.sampling import devices, loop
 from jmcmc.sampling.checkpoint import Checkpoint
 from jmcmc.sampling.engine import QUICK_COMPILATION, Chains, Row
@@ -34,7 +34,9 @@ class Runner:
         self._engine, self._seed = devices.replicate((engine, job.seed), plan.mesh)
 
     def _is_batch(self, num_chains: int) -> bool:
-        return num_chains >= _MIN_STAGGERED_CHAINS
+        """A few chains gain nothing from staggering, unless they are part of a ``vmap``."""
+        may_be_mapped = is_traced(self._storage) and not devices.maps_in_turn()
+        return may_be_mapped or num_chains >= _MIN_STAGGERED_CHAINS
 
     def restored(self, chains: Chains, warmup: T) -> tuple[Chains, T]:
         """The chains and the state of warm-up, or those of an earlier try of the same call."""

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import jmcmc
+from jmcmc.sampling import devices
 from tests.sampling.targets import KEY, MEAN, START, assert_mean, assert_same, normal
 
 
@@ -25,10 +26,11 @@ def test_a_compiled_run_that_cannot_start_is_nan():
     assert np.isnan(samples.draws).all()
 
 
-@pytest.mark.parametrize("kernel", [jmcmc.MAMS(), jmcmc.NUTS()], ids=["MAMS", "NUTS"])
-@pytest.mark.parametrize("backend", ["cpu", "gpu"])
-def test_each_member_of_a_batch_is_tuned_and_judged_alone(kernel, backend, monkeypatch):
-    monkeypatch.setattr(jax, "default_backend", lambda: backend)
+@pytest.mark.parametrize(
+    ("kernel", "in_turn"), [(jmcmc.MAMS(), True), (jmcmc.HMC(), False), (jmcmc.NUTS(), False)]
+)
+def test_each_member_of_a_batch_is_tuned_and_judged_alone(kernel, in_turn, monkeypatch):
+    monkeypatch.setattr(devices, "maps_in_turn", lambda: in_turn)
     scales = np.array([1e-3, np.nan, 1, 1e3], np.float32)
 
     def run(key, scale):
