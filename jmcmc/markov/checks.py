@@ -41,10 +41,11 @@ def checked(chain: Chain, name: str = "P") -> Chain:
 @jax.jit
 def _marked(chain: Chain) -> Chain:
     """``chain`` with its ``is_valid`` flag worked out."""
-    fixed = jax.lax.stop_gradient(chain)
+    # The barrier stops XLA from spending seconds on constant indices while it compiles.
+    fixed = jax.lax.optimization_barrier(jax.lax.stop_gradient(chain))
     is_valid = sound_rows(fixed).all()
-    if isinstance(chain, SparseChain):
-        is_valid &= are_states(jnp.stack([chain.rows, chain.cols]), chain.num_states).all()
+    if isinstance(fixed, SparseChain):
+        is_valid &= are_states(jnp.stack([fixed.rows, fixed.cols]), chain.num_states).all()
     return replace(chain, is_valid=is_valid)
 
 

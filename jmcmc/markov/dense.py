@@ -4,7 +4,7 @@ Derivatives need the differences h[j] − h[i] of a solution, which inside a wel
 itself. They are therefore never found by subtracting: back substitution runs on the differences.
 """
 
-from functools import partial
+from functools import partial, reduce
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -95,7 +95,7 @@ def stationary_and_solver(chain: Chain) -> tuple[PerState, DenseSolver]:
         return passes + 1, factor, *kept
 
     # A loop, so that the factorisation is compiled once.
-    start = (jnp.int32(0), chain.values, chain.values[0], jnp.bool(False))
+    start: tuple[Array, ...] = (jnp.int32(0), chain.values, chain.values[0], jnp.bool(False))
     _, factor, mass, is_exact = lax.while_loop(is_unsettled, run, start)
     mass = _rescued(chain, mass, is_exact)
     anchor = jnp.where(jnp.diagonal(factor) == 0, mass, -1).argmax()
@@ -157,7 +157,8 @@ def _leads(jumps: Array, gains: Vector) -> Array:
     def step(k: Array, leads: Array) -> Array:
         jump = take(jumps, k)
         if len(jumps) <= _SMALL:
-            row = sum(jump[via] * (leads[via] - leads[:, via]) for via in range(1, len(jump)))
+            terms = (jump[via] * (leads[via] - leads[:, via]) for via in range(1, len(jump)))
+            row = reduce(jnp.add, terms)
         else:  # Measuring from the likeliest successor is as accurate, and n times less work.
             nearest = _likeliest(jump)
             base = take(leads, nearest) - take(leads, nearest, 1)

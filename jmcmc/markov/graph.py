@@ -107,7 +107,7 @@ def _walk(
         return is_reached | is_edge[state], is_done.at[state].set(True), distance
 
     distance = jnp.zeros(len(is_edge), np.int32 if lengths is None else lengths.dtype)
-    start = jnp.asarray(is_root), jnp.zeros(len(is_edge), bool), distance
+    start: tuple[Array, ...] = jnp.asarray(is_root), jnp.zeros(len(is_edge), bool), distance
     is_reached, _, distance = lax.while_loop(is_unfinished, expand, start)
     return is_reached, distance
 

@@ -78,12 +78,13 @@ def _eliminate_one_by_one(weights: Square, leak: Vector) -> tuple[Square, Square
     stage = size if not batch else 1 if size <= _WRITTEN_OUT else max(4, -(-size // 4))
     for start in range(0, size, stage):
         steps = jnp.arange(min(stage, size - start), dtype=np.int32)
-        block, (jumps, entries, pivots) = lax.scan(eliminate, block, steps, unroll=stage == 1)
+        block, parts = lax.scan(eliminate, block, steps, unroll=stage == 1)
+        jumps, entries, pivots = parts
         block, margin = block[stage:, stage:], [(0, 0), (start, 0), *batch]
         entries = jnp.pad(entries, margin).swapaxes(0, 1)
         stages.append((jnp.pad(jumps[:, :-1], margin), entries, pivots))
-    jumps, entries, pivots = zip(*stages, strict=True)
-    return jnp.concatenate(jumps), jnp.concatenate(entries, 1), jnp.concatenate(pivots)
+    above, below, diagonal = zip(*stages, strict=True)
+    return jnp.concatenate(above), jnp.concatenate(below, 1), jnp.concatenate(diagonal)
 
 
 @partial(batch_last, max_size=LEAF_SIZE)

@@ -84,14 +84,13 @@ def _mixing_time(chain: Chain, limit: PerState, epsilon: Array) -> Array:
         def can_double(leap: tuple[Array, ...]) -> Array:
             return is_early(leap[3]) & (leap[0] < np.inf)
 
-        start = jnp.zeros_like(time), reached, first, compose(reached, first)
+        start: tuple[Array, ...] = jnp.zeros_like(time), reached, first, compose(reached, first)
         length, reached, *_ = lax.while_loop(can_double, double, start)
         return time + length, length, reached
 
     identity, zero = jnp.eye(chain.num_states, dtype=chain.dtype), jnp.zeros((), chain.dtype)
-    time, *_ = lax.while_loop(
-        lambda carry: carry[1] > limits.eps * carry[0], add_digit, (zero, zero + 1, identity)
-    )
+    outset: tuple[Array, ...] = zero, zero + 1, identity
+    time, *_ = lax.while_loop(lambda carry: carry[1] > limits.eps * carry[0], add_digit, outset)
     return jnp.where(is_early(identity), time + unit, 0) + 0 * limit.sum()
 
 

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jaxtyping import Float, Int
 
 from jmcmc.core import guard, noise
-from jmcmc.core.arrays import is_floating, is_traced, replace, spoil, to_host
+from jmcmc.core.arrays import AnyArray, is_floating, is_traced, replace, spoil, to_host
 from jmcmc.core.inputs import as_array, as_count, as_key
 from jmcmc.markov import checks
 from jmcmc.markov.chain import Chain, SparseChain, are_states, as_states
@@ -59,7 +59,7 @@ def simulate(key: Any, P: Any, start: Any, num_steps: int) -> Any:
     )
 
 
-def _sorted(chain: SparseChain, order: Array) -> SparseChain:
+def _sorted(chain: SparseChain, order: AnyArray) -> SparseChain:
     return replace(
         chain, rows=chain.rows[order], cols=chain.cols[order], values=chain.values[order]
     )

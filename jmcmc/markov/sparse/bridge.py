@@ -47,7 +47,7 @@ def on_host(function: Callable[..., PyTree], like: PyTree, chain: Chain, *args: 
             np.array(part).view(dtype)[..., 0] if dtype.itemsize == 8 else np.array(part)
             for part, dtype in zip(words, dtypes, strict=True)
         )
-        return jax.tree.map(_as_words, run(*structure.unflatten(arrays)))
+        return jax.tree.map(_as_words, run(*jax.tree.unflatten(structure, arrays)))
 
     shapes = jax.eval_shape(partial(jax.tree.map, _as_words), like)
     results = jax.pure_callback(callback, shapes, *map(_as_words, leaves), vmap_method="sequential")

@@ -45,7 +45,7 @@ class System:
         return self._attempt(lambda: self._right(source, is_sensitive=True))
 
     def occupation(self, source: np.ndarray, flux: np.ndarray) -> np.ndarray:
-        return self._attempt(lambda: self._left(source, flux, is_sensitive=flux.any()))
+        return self._attempt(lambda: self._left(source, flux, is_sensitive=bool(flux.any())))
 
     def _right(self, source: np.ndarray, is_sensitive: bool) -> tuple[np.ndarray, np.ndarray]:
         values = np.where(self.is_stopped, source, 0).astype(np.float64)
