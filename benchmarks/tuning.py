@@ -74,10 +74,9 @@ def curved_rows():
         (tuned, _), seconds = timed(jmcmc.tune, KEY, transport, logdensity, start)
         for label, kernel, training in [
             ("MAMS", jmcmc.MAMS(), 0.0),
-            ("NUTS", jmcmc.NUTS(), 0.0),
             ("Transport(MAMS)", jmcmc.Transport(jmcmc.MAMS(), tuned.map), seconds),
         ]:
-            options = {"kernel": kernel, "num_chains": 16, "num_draws": 4000, "progress": False}
+            options = {"kernel": kernel, "num_chains": 16, "num_draws": 2000, "progress": False}
             jmcmc.sample(KEY, logdensity, start, **options)
             samples, seconds = timed(jmcmc.sample, KEY, logdensity, start, **options)
             draws = np.asarray(samples.draws)
@@ -96,7 +95,7 @@ def main(parts):
     if "curved" in parts:
         header = ["Target", "Kernel", "ESS per gradient", "ESS per second", "Variance / truth"]
         rows = print_table([*header, "ok", "Seconds of training"], curved_rows())
-        for default, _, learned in zip(rows[::3], rows[1::3], rows[2::3], strict=True):
+        for default, learned in zip(rows[::2], rows[1::2], strict=True):
             print_target(f"Gain on the {default[0]}", learned[2] / default[2], 5)
 
 

@@ -1,4 +1,4 @@
-"""An energy-based model, trained by persistent contrastive divergence (Tieleman, 2008).
+"""An energy-based model, trained by persistent contrastive divergence.
 
 The gradient of the log likelihood is that of the energy's mean under the model, less its mean over
 the data. Chains that persist from step to step supply the first, inside one jitted optax step.

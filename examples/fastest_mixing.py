@@ -37,7 +37,7 @@ def fastest_path(num_states, num_steps):
 
 
 def best_proposal(log_weights, values, num_steps):
-    """The asymptotic variance of a mean at each step, as the chance of each length of jump moves."""
+    """The asymptotic variance of a mean at each step. Each length of jump has its own chance."""
     states = np.arange(len(values))
 
     def loss(logits):

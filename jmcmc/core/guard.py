@@ -5,7 +5,7 @@ A ``sensitivity`` token remembers whether the inputs of such a step are being di
 ``refuse_derivative`` raises if they are. It works through ``jit``, ``vmap`` and ``scan``.
 ``poison_derivative`` waits until the derivative is used, for values that may only be passing by.
 
-These are primitives because ``custom_jvp`` would not last: the first reverse pass through a ``scan``
+These are primitives because ``custom_jvp`` would not last: a reverse pass through a ``scan``
 discards its rules, so that a second derivative is silently wrong.
 """
 

@@ -54,8 +54,9 @@ def expectation(
     ``value`` is differentiable to any order in whatever ``f``, ``logdensity``, ``args`` or
     ``support`` depend on, for any kernel and any state space. The normalising constant is not
     needed. At a fixed position, both functions must be continuous in those parameters:
-    ``check_gradient`` tests that. A wall that moves must be declared with ``support``, or the
-    derivative raises, and under tracing is NaN.
+    ``check_gradient`` tests that. Higher derivatives need lower ones to be continuous too. A wall
+    that moves must be declared with ``support``, or the derivative raises, and under tracing is
+    NaN.
 
     Args:
         key, logdensity, initial_position, args, support: As for ``sample``.

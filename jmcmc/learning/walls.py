@@ -33,7 +33,7 @@ _FIRST_DISTANCE = 0.125
 _NUM_DOUBLINGS = 8
 _NUM_BISECTIONS = 20
 _NEGLIGIBLE_DROP = 6.0
-"""Below the least log density of the rays' origins. Overflow makes walls too, but far lower down."""
+"""Below the least log density of the rays' origins. Overflow makes walls too, but far lower."""
 _RELATIVE_NUDGE = 1e-3
 _ABSOLUTE_NUDGES = (0.0, 1e-4, 0.1)
 

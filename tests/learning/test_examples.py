@@ -4,7 +4,7 @@ from examples import empirical_bayes, energy_model, fastest_mixing, learned_prop
 
 
 def test_energy_model():
-    # A histogram of 2,000 rows in eight bins is about 0.025 off. The best normal is 0.25 off.
+    # A histogram of 2,000 rows in eight bins is about 0.025 off.
     assert energy_model.main(num_steps=600, num_rows=2000) < 0.06
 
 

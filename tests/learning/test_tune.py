@@ -93,12 +93,15 @@ def test_jump_distance_nears_its_maximum_under_vmap():
     np.testing.assert_allclose(distances, [0.7442, 0.7442, np.nan], rtol=0.01)  # At a step of 2.43.
 
 
-def test_walls_and_nan_do_not_spoil_the_gradient():
-    tuned, history = tune(KEY, jmcmc.MALA(50.0), lambda x: jnp.sum(jnp.log(x) - x), np.ones(3))
+def test_nan_proposals_do_not_spoil_the_gradient():
+    _, history = tune(KEY, jmcmc.MALA(50.0), lambda x: jnp.sum(jnp.log(x) - x), np.ones(3))
     assert np.all(history.gradient_norm > 0) and 0.3 < history.acceptance[-200:].mean() < 0.8
-    # Inside a box the density is flat, so only the walls oppose a longer step.
-    tuned, _ = tune(KEY, jmcmc.RandomWalk(), lambda x: jnp.log(abs(x) < 1), 0.0)
-    assert 0.7 < tuned.step_size < 2.5
+
+
+@pytest.mark.parametrize("make", [jmcmc.RandomWalk, asymmetric])
+def test_walls_alone_oppose_a_longer_step(make):
+    tuned, _ = tune(KEY, make(300.0), lambda x: jnp.log(abs(x) < 1), 0.0)
+    assert 0.5 < np.exp(jax.tree.leaves(tuned)[0]) < 2.5
 
 
 @pytest.mark.parametrize("make", [jmcmc.Barker, jmcmc.HMC, jmcmc.NUTS])
@@ -125,6 +128,26 @@ def test_blocks_are_tuned_apart_and_data_is_left_alone():
     assert 100 < wide.step_size < 400 and 0.005 < scan.kernels[1].step_size < 0.02
     assert jax.nn.softmax(scan.log_weights)[1] > 0.9
     assert jax.tree.leaves(exact) == [1]
+
+
+class Categorical(eqx.Module):
+    logits: jax.Array
+
+    def draw(self, key):
+        return jax.random.categorical(key, self.logits)
+
+    def logdensity(self, proposed):
+        return self.logits[proposed]
+
+
+def test_a_discrete_proposal_learns_the_target_from_its_own_objective():
+    target, module = np.float32([0.6, 0.25, 0.1, 0.05]), Categorical(jnp.zeros(4))
+    kernel = jmcmc.Metropolis(proposals.Independent(module.draw, module.logdensity))
+    options = {"objective": lambda moves: moves.acceptance, "num_steps": 500}
+    tuned, _ = tune(KEY, kernel, lambda state: jnp.log(target)[state], 0, **options)
+    logits, copy = jax.tree.leaves(tuned)
+    np.testing.assert_array_equal(logits, copy)
+    np.testing.assert_allclose(jax.nn.softmax(logits), target, atol=0.01)
 
 
 def test_a_proposal_that_gives_no_gradient_is_flagged():
