@@ -43,7 +43,7 @@ def first_reaching(
     lower: Float[AnyArray, ""],
     upper: Float[AnyArray, ""],
 ) -> Float[Array, " n"]:
-    """For each level, the least float x in the bounds with ``function(x) >= level``, or ``upper``."""
+    """For each level, the least x in the bounds with ``function(x) >= level``, or ``upper``."""
 
     def halve(_: Array, bracket: Array) -> Array:
         below, above = bracket

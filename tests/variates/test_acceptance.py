@@ -9,6 +9,7 @@ from jmcmc.kernels.proposals import Independent
 from jmcmc.variates import rejection
 from tests.variates.fit import Z, assert_follows
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
 KEY = jax.random.key(0)
 EXPONENTIAL = Independent(jax.random.exponential, lambda x: -x)
 LOG_BOUND = np.log(1.315489)
@@ -31,13 +32,11 @@ def test_half_normal_from_an_exponential(dtype):
     ("log_bound", "message"),
     [(LOG_BOUND - 1e-3, "too small.*reached 0.274"), (40.0, "acceptance rate"), (np.nan, "finite")],
 )
-@pytest.mark.usefixtures("quick_compilation")
 def test_bad_bounds_are_detected(log_bound, message):
     with pytest.raises(ValueError, match=message):
         rejection(KEY, half_normal, EXPONENTIAL, log_bound, COUNT, min_acceptance=1e-3)
 
 
-@pytest.mark.usefixtures("quick_compilation")
 def test_members_of_a_batch_are_independent_of_each_other():
     def draw(log_bound):
         return rejection(KEY, half_normal, EXPONENTIAL, log_bound, (5, 10))
@@ -50,7 +49,6 @@ def test_members_of_a_batch_are_independent_of_each_other():
     assert batch.acceptance_rate[0] == alone.acceptance_rate
 
 
-@pytest.mark.usefixtures("quick_compilation")
 def test_nan_densities_are_rejected_and_counted():
     square = Independent(lambda key: {"x": jax.random.uniform(key, (2,), minval=-1)}, lambda _: 0)
     result = rejection(KEY, lambda point: jnp.log(point["x"][0]), square, 0, 2000)
@@ -63,7 +61,6 @@ def test_a_density_too_large_for_its_dtype():
         rejection(KEY, lambda x: half_normal(x) - 1e8, EXPONENTIAL, 1 - 1e8, 10)
 
 
-@pytest.mark.usefixtures("quick_compilation")
 def test_the_derivative_is_refused():
     def mean(scale):
         return rejection(KEY, lambda x: -scale * x**2, EXPONENTIAL, 1.0, 10).draws.mean()

@@ -7,6 +7,7 @@ from jmcmc import NotDifferentiableError
 from jmcmc.variates import categorical, discrete
 from tests.variates.fit import assert_frequencies
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
 KEY = jax.random.key(0)
 BALLS = [5, 15, 9, 1]
 
@@ -38,7 +39,6 @@ def test_search_keeps_a_rare_event_after_a_common_one():
     np.testing.assert_array_equal(found, [0, 1, 1, 2])
 
 
-@pytest.mark.usefixtures("quick_compilation")
 def test_bad_traced_weights_spoil_only_their_row():
     rows = np.float32([[1, 3], [3e38, 3e38], [0, 0], [-1, 2], [np.nan, 1], [np.inf, 1], [-1, -2]])
     draws = np.asarray(jax.jit(jax.vmap(lambda weights: discrete(KEY, weights, 2000)))(rows))
@@ -57,13 +57,11 @@ def test_bad_traced_weights_spoil_only_their_row():
         ([[1, 2]], "vmap"),
     ],
 )
-@pytest.mark.usefixtures("quick_compilation")
 def test_bad_weights_are_named(weights, message):
     with pytest.raises(ValueError, match=message):
         discrete(KEY, weights, 3)
 
 
-@pytest.mark.usefixtures("quick_compilation")
 def test_the_derivative_in_the_weights_is_refused():
     def mean(weights):
         return discrete(KEY, weights, 2000).mean()

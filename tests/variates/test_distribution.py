@@ -6,6 +6,8 @@ import pytest
 from jmcmc import NotDifferentiableError
 from jmcmc.variates import ecdf, interval_probability
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 
 def test_thesis_distribution_with_an_atom(dtype):
     def cdf(x):
@@ -22,7 +24,6 @@ def test_empirical_distribution_of_white_balls():
         assert interval_probability(cdf, 1, 3, closed=closed) == pytest.approx(count / 30)
 
 
-@pytest.mark.usefixtures("quick_compilation")
 def test_probabilities_are_differentiable_beside_an_infinite_end():
     def probability(rate, lower):
         return interval_probability(lambda x: 1 - jnp.exp(-rate * x), lower, np.inf)
@@ -31,7 +32,6 @@ def test_probabilities_are_differentiable_beside_an_infinite_end():
     np.testing.assert_allclose(slopes, np.array([-0.5, -2]) / np.e, 1e-5)
 
 
-@pytest.mark.usefixtures("quick_compilation")
 def test_bad_input():
     with pytest.raises(ValueError, match="NaN"):
         ecdf([1, np.nan])

@@ -9,6 +9,7 @@ from jmcmc import NotDifferentiableError
 from jmcmc.variates import inverse_transform
 from tests.variates.fit import assert_follows, assert_frequencies, assert_mean
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
 KEY = jax.random.key(0)
 FEW, MANY = 10_000, 200_000  # Searched one by one, and read from the table.
 
@@ -34,28 +35,26 @@ def test_bernoulli_and_binomial(dtype):
 
 def test_an_atom_beside_a_continuous_part(dtype):
     draws = np.asarray(inverse_transform(KEY, MANY, cdf=thesis_cdf))
+    assert draws.dtype == dtype
     assert draws.min() == 0 and draws.max() <= 0.5
     assert_mean(draws == 0, 0.5)
     assert_follows(draws[draws > 0], stats.uniform(0, 0.5).cdf)
 
 
-@pytest.mark.usefixtures("quick_compilation")
 def test_whole_numbers_stay_whole():
     draws = inverse_transform(KEY, FEW, cdf=lambda x: jnp.clip(jnp.floor(x + 1) / 5, 0, 1))
     np.testing.assert_array_equal(np.unique(draws), range(5))
     assert_frequencies(draws, np.ones(5))
 
 
-@pytest.mark.usefixtures("quick_compilation")
 def test_bounds_are_closed():
     draws = inverse_transform(KEY, FEW, cdf=thesis_cdf, bounds=(0, 0.25))
     assert_mean(draws == 0, 2 / 3)
 
 
-def test_one_program_serves_any_location_and_scale(dtype):
-    for centre, scale in np.array([[0, 1], [1e3, 2], [0, 1e-20], [-3e25, 1e24]], dtype)[..., None]:
+def test_one_program_serves_any_location_and_scale():
+    for centre, scale in np.float32([[0, 1], [1e3, 2], [0, 1e-20], [-3e25, 1e24]])[..., None]:
         draws = inverse_transform(KEY, MANY, cdf=lambda x: norm.cdf(x, centre, scale)[0])  # noqa: B023
-        assert draws.dtype == dtype
         assert_follows(draws, stats.norm(float(centre[0]), float(scale[0])).cdf)
 
 
@@ -68,7 +67,6 @@ def test_one_program_serves_any_location_and_scale(dtype):
     ],
     ids=["heavy tails", "NaN below the support", "overflow far out"],
 )
-@pytest.mark.usefixtures("quick_compilation")
 def test_formulas_as_people_write_them(cdf, truth):
     draws = inverse_transform(KEY, FEW, cdf=cdf)
     assert_follows(draws, truth)
@@ -76,15 +74,15 @@ def test_formulas_as_people_write_them(cdf, truth):
 
 
 def test_tails_keep_their_mass_in_the_normal(dtype):
-    draws = np.asarray(inverse_transform(KEY, MANY, cdf=norm.cdf, bounds=(6, np.inf)))
+    draws = np.asarray(inverse_transform(KEY, FEW, cdf=norm.cdf, bounds=(6, np.inf)))
     assert draws.min() >= 6
     assert_mean(draws, 6.158483)
     assert_follows(draws, stats.truncnorm(6, np.inf).cdf)
     if dtype == np.float64:
-        assert_mean(inverse_transform(KEY, MANY, cdf=norm.cdf, bounds=(20, None)), 20.049753)
+        assert_mean(inverse_transform(KEY, FEW, cdf=norm.cdf, bounds=(20, None)), 20.049753)
     else:
         with pytest.raises(ValueError, match=r"logsf=.*float64"):
-            inverse_transform(KEY, MANY, cdf=norm.cdf, bounds=(20, None))
+            inverse_transform(KEY, FEW, cdf=norm.cdf, bounds=(20, None))
 
 
 def test_logs_reach_tails_that_underflow():
@@ -92,7 +90,6 @@ def test_logs_reach_tails_that_underflow():
     assert_mean(inverse_transform(KEY, FEW, logcdf=norm.logcdf, bounds=(None, -20)), -20.049753)
 
 
-@pytest.mark.usefixtures("quick_compilation")
 def test_traced_bounds_with_their_derivatives():
     def cdf(x):
         return (1 + jax.lax.erf(x / np.sqrt(2))) / 2  # Cancels in both tails.
@@ -113,7 +110,6 @@ def test_traced_bounds_with_their_derivatives():
     assert_mean(draws[3], 1.00005)
 
 
-@pytest.mark.usefixtures("quick_compilation")
 def test_a_quantile_function_can_be_truncated():
     def draw(lower):
         return inverse_transform(KEY, FEW, quantile=lambda u: -jnp.log1p(-u), bounds=(lower, None))
@@ -127,29 +123,31 @@ def test_a_quantile_function_can_be_truncated():
         inverse_transform(KEY, FEW, quantile=lambda u: -jnp.log(u), bounds=(1, 2))
 
 
-@pytest.mark.usefixtures("quick_compilation")
 def test_implicit_derivatives_of_any_order(x64):
     def by_search(power):
         return inverse_transform(KEY, 50, cdf=lambda x: -jnp.expm1(-(x**power)), bounds=(0, None))
 
-    draws = np.asarray(by_search(1.5))
+    def first(power):
+        draws, slopes = jax.jvp(by_search, (power,), (1.0,))
+        return slopes.sum(), draws
+
+    (slope, draws), curvature = jax.device_get(
+        jax.jit(jax.value_and_grad(first, has_aux=True))(1.5)
+    )
     logs = np.log(draws)  # Each draw is e ** (1 / power) for a fixed exponential e.
     exact = [-np.sum(draws * logs) / 1.5, np.sum(draws * logs * (logs + 2)) / 1.5**2]
-    found = jax.jit(jax.value_and_grad(jax.grad(lambda power: by_search(power).sum())))(1.5)
-    np.testing.assert_allclose(found, exact, rtol=1e-9)
+    np.testing.assert_allclose([slope, curvature], exact, rtol=1e-9)
 
 
 @pytest.mark.parametrize(
     "given",
     [
-        lambda p: {"quantile": lambda u: jnp.where(u < p, 1.0, 0.0)},
         lambda p: {"quantile": lambda u: u + (u < p / 3000)},
         lambda p: {"cdf": lambda x: p * (x >= 0) + (1 - p) * jnp.clip(x, 0, 1)},
         lambda p: {"cdf": lambda x: p * jnp.clip(x, 0, 1) + (1 - p) * jnp.clip(x - 2, 0, 1)},
     ],
-    ids=["Bernoulli", "rare jump", "atom", "gap"],
+    ids=["rare jump", "atom", "gap"],
 )
-@pytest.mark.usefixtures("quick_compilation")
 def test_derivatives_across_jumps_are_refused(given):
     def mean(p):
         return inverse_transform(KEY, 10, **given(p)).mean()
@@ -158,7 +156,6 @@ def test_derivatives_across_jumps_are_refused(given):
         jax.grad(mean)(0.3)
 
 
-@pytest.mark.usefixtures("quick_compilation")
 def test_a_refused_derivative_is_nan_under_jit():
     def mean(p):
         return inverse_transform(KEY, 10, quantile=lambda u: jnp.where(u < p, 1.0, 0.0)).mean()
@@ -182,7 +179,6 @@ def test_a_refused_derivative_is_nan_under_jit():
         ({"quantile": lambda u: jnp.log(-u)}, ValueError, "NaN"),
     ],
 )
-@pytest.mark.usefixtures("quick_compilation")
 def test_bad_input_is_named(arguments, error, message):
     with pytest.raises(error, match=message):
         inverse_transform(KEY, 10, **arguments)

@@ -3,8 +3,9 @@ import pytest
 from examples import thesis
 from tests.variates.fit import Z
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
 
-@pytest.mark.usefixtures("quick_compilation")
+
 def test_every_value_matches_the_exact_one(capsys):
     rows = thesis.main()
     printed = capsys.readouterr().out
