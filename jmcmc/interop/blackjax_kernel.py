@@ -20,8 +20,8 @@ from jmcmc.core.target import LogDensity, Scalar, Target, as_target
 from jmcmc.interop.optional import require
 from jmcmc.kernels.base import Info, Kernel
 
-# These multiply the function by a Gaussian prior of their own, or integrate part of it out.
-_OTHER_TARGETS = ("EllipSliceState", "MarginalState", "LaplaceHMCState", "LaplaceDynamicHMCState")
+# These multiply the function by a Gaussian prior of their own.
+_OTHER_TARGETS = ("EllipSliceState", "MarginalState")
 _CACHED = ("position", "logdensity", "logdensity_grad")
 
 

@@ -88,7 +88,7 @@ class NumPyroTarget:
 
     def logdensity(self, position: Sites) -> Scalar:
         """The log joint density."""
-        value, sites = self._run(position)
+        value, sites = _run(*self._fixed_at(position))
         for name in self._discrete + self._moving:  # Their supports may be wider than they are.
             is_inside = jnp.all(sites[name]["fn"].support(sites[name]["value"]))
             value = jnp.where(is_inside, value, -jnp.inf)
@@ -98,7 +98,7 @@ class NumPyroTarget:
         """The latent and the deterministic sites."""
         return {
             name: jnp.asarray(site["value"])
-            for name, site in self._run(position)[1].items()
+            for name, site in self._sites(position).items()
             if name in self._free_shapes or site["type"] == "deterministic"
         }
 
@@ -108,7 +108,7 @@ class NumPyroTarget:
 
         return {
             name: site["fn"].log_prob(site["value"])
-            for name, site in self._run(position)[1].items()
+            for name, site in self._sites(position).items()
             if site["type"] == "sample" and site["is_observed"]
             if not isinstance(getattr(site["fn"], "base_dist", site["fn"]), Unit)
         }
@@ -146,10 +146,18 @@ class NumPyroTarget:
         options = {"initial_position": start, "support": support} | options
         return sample(key, self.logdensity, record=stored, **options)
 
-    def _run(self, position: Sites) -> tuple[Scalar, dict[str, Any]]:
-        """The log density, with the Jacobians of sites given unconstrained, and the trace."""
+    def _sites(self, position: Sites) -> dict[str, Any]:
         from numpyro import handlers
-        from numpyro.infer.util import potential_energy
+        from numpyro.infer.util import constrain_fn
+
+        model, free = self._fixed_at(position)
+        with handlers.trace() as sites:
+            constrain_fn(model, (), {}, free)
+        return sites
+
+    def _fixed_at(self, position: Sites) -> tuple[Callable[[], Any], Sites]:
+        """The model with the sites' values in it, and the sites that are given unconstrained."""
+        from numpyro import handlers
 
         values, free = {}, {}
         for name in self._free_shapes:
@@ -162,34 +170,39 @@ class NumPyroTarget:
                     f"A position must be a dictionary of every latent site, but {name!r} is "
                     "missing. Start from target.initial_position."
                 )
-        model = handlers.substitute(_seeded(self._model, _FIXED_SEED), values)
-        with handlers.trace() as sites:
-            return -potential_energy(model, (), {}, free), sites
+        return handlers.substitute(_seeded(self._model, _FIXED_SEED), values), free
 
     def _at(self, coordinates: Float[Array, " size"], seed: noise.Seed) -> _Probe:
         """Continuous sites are set from ``coordinates``, and discrete ones are drawn."""
-        from numpyro import handlers
-        from numpyro.infer.util import constrain_fn
-
         free, start = {}, 0
         for name, shape in self._free_shapes.items():
             if shape is not None:
                 free[name] = coordinates[start : start + math.prod(shape)].reshape(shape)
                 start += math.prod(shape)
-        with handlers.trace() as sites:
-            constrain_fn(_seeded(self._model, seed), (), {}, free)
+        value, sites = _run(_seeded(self._model, seed), free)
         position = {name: sites[name]["value"] for name in self._free_shapes}
         constraints = {name: elementary(sites[name]["fn"].support) for name in position}
-        return _Probe(position, free, constraints, jnp.isfinite(self._run(position)[0]))
+        return _Probe(position, free, constraints, jnp.isfinite(value))
 
     def __repr__(self) -> str:
         shapes = (f"{name}: {leaf.shape}" for name, leaf in self._centre.position.items())
         return f"NumPyroTarget({', '.join(shapes)})"
 
 
+def _run(model: Callable[[], Any], free: Sites) -> tuple[Scalar, dict[str, Any]]:
+    """The log density, with the Jacobians of the unconstrained sites, and the model's trace."""
+    from numpyro import handlers
+    from numpyro.infer.util import potential_energy
+
+    with handlers.trace() as sites:
+        return -potential_energy(model, (), {}, free), sites
+
+
 def _seeded(model: Callable[[], Any], seed: noise.Seed) -> Callable[[], Any]:
+    from numpyro import handlers
+
     key = jax.random.wrap_key_data(seed, impl="threefry2x32")
-    return require("numpyro").handlers.seed(model, key)
+    return handlers.seed(model, key)
 
 
 def _free_shapes(model: Callable[[], Any]) -> dict[str, tuple[int, ...] | None]:
