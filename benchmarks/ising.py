@@ -122,21 +122,20 @@ def score(name, run, starts, num_sweeps):
 
 def seconds_per_move(side, num_moves=100_000):
     kernel = jmcmc.Metropolis(jmcmc.proposals.Flip((-1, 1), change=change), num_moves)
-    state = jmcmc.kernels.metropolis.MetropolisState(
-        jnp.ones((NUM_CHAINS, side, side), np.int8), None, notes=[jnp.zeros(NUM_CHAINS, np.int8)]
-    )
+    keys, spins = jax.random.split(jax.random.key(0), NUM_CHAINS), np.ones((side, side), np.int8)
+    state = jax.jit(jax.vmap(lambda key: kernel.init(key, logdensity, spins)))(keys)
     step = jax.jit(jax.vmap(lambda key, state: kernel.step(key, logdensity, state)))
-    keys = jax.random.split(jax.random.key(0), NUM_CHAINS)
     return first_and_repeated(step, keys, state, repeats=2)[1] / (num_moves * NUM_CHAINS)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--draws", type=int, default=5000)
+    parser.add_argument("--draws", type=int, default=10_000)
     num_draws = parser.parse_args().draws
     ordered = np.ones((NUM_CHAINS, SIDE, SIDE), np.int8)
     ours = with_jmcmc(CHECKERBOARD, num_draws, SWEEPS_PER_DRAW)
-    starts = ours(jax.random.key(0), ordered).state.position
+    warm_up = with_jmcmc(CHECKERBOARD, 1000, SWEEPS_PER_DRAW)
+    starts = warm_up(jax.random.key(0), ordered).state.position
 
     num_sweeps = num_draws * SWEEPS_PER_DRAW
     runs = {"jmcmc, Sitewise": ours, "THRML, block Gibbs": with_thrml(num_draws)}

@@ -18,11 +18,14 @@ from jmcmc.adaptation import ladder
 from jmcmc.adaptation.base import Adaptation, Schedule, Update, Window
 from jmcmc.adaptation.modes import Modes
 from jmcmc.adaptation.moves import MoveAdaptation
-from jmcmc.core.arrays import AnyArray, cast_like, is_traced, namespace, replace
+from jmcmc.adaptation.tether import Tether
+from jmcmc.core.arrays import AnyArray, cast_like, is_traced, namespace, replace, select
+from jmcmc.core.chart import Chart
 
 _LEAST_SWAPS = 128
 _LEAST_SWAP_OBSERVATIONS = 512
 _NUM_COLD_RUNGS = 4
+_MAX_HOPPING_DIMENSION = 100
 
 
 class Observation(NamedTuple):
@@ -37,8 +40,8 @@ class TemperingAdaptation(Adaptation):
 
     inner: Adaptation
     first_gaps: ladder.Gaps
-    first_modes: Modes | None
-    """``None`` for a kernel that has no coordinates to hop in."""
+    chart: Chart | None
+    """For a kernel whose states have a ``point``, which gets hops and a tether."""
     keeps_ends: bool = eqx.field(static=True)
 
     @property
@@ -46,9 +49,13 @@ class TemperingAdaptation(Adaptation):
         return len(self.first_gaps) + 1
 
     @property
+    def _has_hops(self) -> bool:
+        return self.chart is not None and self.chart.dimension <= _MAX_HOPPING_DIMENSION
+
+    @property
     def _num_swaps(self) -> int:
         """In a window: enough for every replica to cross the ladder, or more to search for modes."""
-        return max(_LEAST_SWAPS, 16 * self._num_rungs) * (1 if self.first_modes is None else 3)
+        return max(_LEAST_SWAPS, 16 * self._num_rungs) * (3 if self._has_hops else 1)
 
     def schedule(self, num_chains: int) -> Schedule:
         inner = self.inner.schedule(num_chains)
@@ -61,15 +68,27 @@ class TemperingAdaptation(Adaptation):
         inner = kernel.kernel if kernel.swaps_left is None else rung_of(kernel.kernel, 0)
         stacked = _stack([self.inner.prepare(inner)] * self._num_rungs)
         swaps_left = np.array(self._num_swaps, np.int32)
-        kernel = replace(kernel, kernel=stacked, log_gaps=self.first_gaps, modes=self.first_modes)
-        return replace(kernel, swaps_left=swaps_left)
+        kernel = replace(kernel, kernel=stacked, log_gaps=self.first_gaps, swaps_left=swaps_left)
+        if self.chart is None:
+            return kernel
+        if isinstance(kernel.reference, Tether | None) and not self.keeps_ends:
+            kernel = replace(kernel, reference=Tether.loose(self.chart))
+        modes = Modes.none(self.chart.dimension, self.chart.dtype) if self._has_hops else None
+        return replace(kernel, modes=modes)
 
     def start(
         self, kernel: Any, states: PyTree, init: Callable[[PyTree], PyTree]
     ) -> tuple[Any, PyTree]:
-        if type(self.inner).start is Adaptation.start:
-            return kernel, states
+        if type(self.inner).start is not Adaptation.start:
+            kernel, states = self._start_rungs(kernel, states, init)
+        if isinstance(kernel.reference, Tether):
+            tether = kernel.reference.around(states.rungs.point.coordinates[:, 0])
+            kernel = replace(kernel, reference=tether)
+        return kernel, states
 
+    def _start_rungs(
+        self, kernel: Any, states: PyTree, init: Callable[[PyTree], PyTree]
+    ) -> tuple[Any, PyTree]:
         def start(inner: Any, number: AnyArray) -> tuple[Any, PyTree]:
             started, rung = self.inner.start(
                 inner, _at(states.rungs, number, 1), lambda at: _at(init(at).rungs, number, 1)
@@ -93,7 +112,7 @@ class TemperingAdaptation(Adaptation):
 
     def observe(self, state: PyTree, info: PyTree) -> Observation:
         rungs = jax.vmap(self.inner.observe)(state.rungs, info.rungs)
-        cold = self.first_modes and state.rungs.point.coordinates[:_NUM_COLD_RUNGS]
+        cold = self.chart and state.rungs.point.coordinates[:_NUM_COLD_RUNGS]
         return Observation(rungs, 1 - info.swap_probability, info.is_swapping, cold)
 
     def update(self, kernel: Any, window: Window) -> Update:
@@ -118,8 +137,14 @@ class TemperingAdaptation(Adaptation):
         lengths = ladder.distances(rejection)
         is_even = lengths.max() < 1.3 * lengths.mean() + 0.1
         retuned = replace(kernel, kernel=stacked, log_gaps=log_gaps, swaps_left=self._num_swaps)
+        cold = window.observations.cold_coordinates
+        if isinstance(kernel.reference, Tether):
+            tether = kernel.reference.around(window.mean(abs(cold[:, :, 0])))
+            is_outgrown = tether.log_width > kernel.reference.log_width + 2
+            retuned = replace(retuned, reference=select(is_outgrown, tether, kernel.reference))
+            is_even &= ~is_outgrown
         if kernel.modes is not None:
-            stays = Window(window.observations.cold_coordinates, is_paused, window.stride)
+            stays = Window(cold, is_paused, window.stride)
             retuned = replace(retuned, modes=kernel.modes.including(stays, before))
         return Update(retuned, is_settled=is_even & ~is_lost[0], is_lost=rejection.max() > 0.9)
 

@@ -21,13 +21,14 @@ from jmcmc.core.chart import Chart
 from jmcmc.core.code import as_pytree_callable
 from jmcmc.core.inputs import as_count, as_float_array, require_callable
 from jmcmc.core.target import LogDensity, Scalar
-from jmcmc.kernels.base import Info, Kernel, State, is_info
+from jmcmc.kernels.base import Info, Kernel, State
 from jmcmc.kernels.euclidean import EuclideanKernel
 from jmcmc.kernels.gibbs import as_inner_kernel
 from jmcmc.kernels.hop import hop
 from jmcmc.kernels.mams import MAMS
 from jmcmc.kernels.metropolis import as_position
 from jmcmc.kernels.requirement import Requirement
+from jmcmc.kernels.trajectory import TrajectoryKernel
 from jmcmc.kernels.views import tempered
 
 _NO_ROUND_TRIP = (
@@ -38,8 +39,7 @@ _NO_ROUND_TRIP = (
 # A step that suits a wide mode cannot move in a narrow one, which would then never be found. So once
 # warm-up has set the step size, transitions take these fractions of it in turn.
 _LOG_FRACTIONS = -np.log(np.array([1, 3, 1, 10, 1, 3, 1, 1, 40], np.float32))
-
-_MAX_HOPPING_DIMENSION = 100
+_LOG_CHEAP_NUM_STEPS = math.log(16)
 
 RungInfo = NamedTuple("RungInfo", list(Info.__annotations__.items()))  # type: ignore[misc]
 """An ``Info`` that the checks of a run pass over: trouble at other temperatures biases nothing."""
@@ -86,7 +86,8 @@ class ParallelTempering(Kernel):
         num_temperatures: By default it grows with the square root of the position's size.
         inverse_temperatures: A ladder to start from, falling from 1. Warm-up keeps both its ends.
         reference: ``reference(position)``, a log density such as the prior. Rungs then target
-            β · logdensity + (1 − β) · reference. Give one if the target has heavy tails.
+            β · logdensity + (1 − β) · reference. Given neither this nor a ladder, warm-up makes a
+            very wide one for a continuous kernel. Otherwise, give one if the tails are heavy.
 
     >>> kernel = ParallelTempering(jmcmc.RandomWalk(), num_temperatures=8)
     """
@@ -152,7 +153,8 @@ class ParallelTempering(Kernel):
             return function(kernel, tempered(logdensity, position, beta, self.reference), *rest)
 
         mapped = (jnp.exp(log_betas), np.arange(len(log_betas), dtype=np.uint32), *trees)
-        return over_rungs(call, self.kernel, *mapped, is_stacked=self._is_tuned)
+        kernel = _changed(self.kernel, TrajectoryKernel, _paced) if self._is_tuned else self.kernel
+        return over_rungs(call, kernel, *mapped, is_stacked=self._is_tuned)
 
     def init(self, key: Array, logdensity: LogDensity, position: PyTree) -> TemperingState:
         def init(kernel: Kernel, target: LogDensity, number: Array) -> tuple[PyTree, State]:
@@ -180,8 +182,15 @@ class ParallelTempering(Kernel):
         fractions = _LOG_FRACTIONS if self._is_tuned else np.zeros(1, np.float32)
         log_fraction = is_swapping * jnp.take(fractions, state.num_transitions % len(fractions))
 
+        def shorten(kernel: EuclideanKernel) -> EuclideanKernel:
+            return replace(kernel, log_step_size=kernel.log_step_size + log_fraction)
+
+        def excuse(info: Info) -> Info:
+            """Only where the shortest steps diverge too is part of the target out of reach."""
+            return info._replace(is_divergent=info.is_divergent & (log_fraction == fractions.min()))
+
         def explore(kernel: Kernel, target: Any, number: Array, rung: State, at: PyTree) -> tuple:
-            kernel = _with_shorter_steps(kernel, log_fraction)
+            kernel = _changed(kernel, EuclideanKernel, shorten)
             rung = kernel.refresh(target, rung, at)
             return kernel.step(noise.keys(seed, 0, number), target, rung)
 
@@ -218,8 +227,8 @@ class ParallelTempering(Kernel):
             num_transitions=time,
         )
         return state, TemperingInfo(
-            cold=_excusing_divergences(_first(infos), log_fraction > fractions.min()),
-            rungs=jax.tree.map(_hidden, infos, is_leaf=is_info),
+            cold=_changed(_first(infos), Info, excuse),
+            rungs=_changed(infos, Info, RungInfo._make),
             swap_probability=probability,
             num_round_trips=state.num_round_trips,
             has_hopped=has_hopped,
@@ -238,12 +247,12 @@ class ParallelTempering(Kernel):
     def adaptation(self, logdensity: LogDensity, position: PyTree) -> Adaptation:
         kernel = rung_of(to_host(self.kernel), 0) if self._is_tuned else self.kernel
         target = tempered(logdensity, position, np.float32(1), self.reference)
-        inner, modes = kernel.adaptation(target, position), None
-        if isinstance(kernel, EuclideanKernel):
-            chart = Chart.of(logdensity, position)
-            if chart.dimension <= _MAX_HOPPING_DIMENSION:
-                modes = Modes.none(chart.dimension, chart.dtype)
-        return TemperingAdaptation(inner, self._first_gaps(position), modes, self.keeps_ends)
+        return TemperingAdaptation(
+            kernel.adaptation(target, position),
+            self._first_gaps(position),
+            Chart.of(logdensity, position) if isinstance(kernel, EuclideanKernel) else None,
+            self.keeps_ends,
+        )
 
     def default_num_chains(self, size: int) -> int:
         return self.kernel.default_num_chains(size)
@@ -262,30 +271,21 @@ def _with_first(tree: PyTree, first: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf, value: leaf.at[0].set(value), tree, first)
 
 
-def _with_shorter_steps(kernel: Kernel, log_fraction: Scalar) -> Kernel:
-    def shorten(node: Any) -> Any:
-        if not isinstance(node, EuclideanKernel):
-            return node
-        return replace(node, log_step_size=node.log_step_size + log_fraction)
-
-    return jax.tree.map(shorten, kernel, is_leaf=lambda node: isinstance(node, EuclideanKernel))
-
-
-def _excusing_divergences(infos: PyTree, has_shorter_steps: Array) -> PyTree:
-    """Only where the shortest steps diverge too is part of the target out of reach."""
-
-    def excuse(node: Any) -> Any:
-        return (
-            node._replace(is_divergent=node.is_divergent & ~has_shorter_steps)
-            if is_info(node)
-            else node
-        )
-
-    return jax.tree.map(excuse, infos, is_leaf=is_info)
+def _changed(tree: PyTree, kind: type, change: Callable[[Any], Any]) -> PyTree:
+    """With ``change`` applied to each node of one kind."""
+    return jax.tree.map(
+        lambda node: change(node) if isinstance(node, kind) else node,
+        tree,
+        is_leaf=lambda node: isinstance(node, kind),
+    )
 
 
-def _hidden(node: Any) -> Any:
-    return RungInfo(*node) if is_info(node) else node
+def _paced(stacked: TrajectoryKernel) -> TrajectoryKernel:
+    """All rungs wait for the longest trajectory, so none may far outlast that of the target."""
+    if stacked.log_num_steps is None:
+        return stacked
+    longest = jnp.maximum(stacked.log_num_steps[0], _LOG_CHEAP_NUM_STEPS)
+    return replace(stacked, log_num_steps=jnp.minimum(stacked.log_num_steps, longest))
 
 
 def _as_gaps(inverse_temperatures: Any, count: int | None) -> Float[Array, " rungs-1"]:

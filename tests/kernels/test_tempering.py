@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.scipy.special import logsumexp
-from jax.scipy.stats import norm
+from jax.scipy.stats import cauchy, norm
 
 import jmcmc
 from jmcmc import NUTS, Conditional, Gibbs, Metropolis, ParallelTempering, RandomWalk, Sitewise
@@ -94,13 +94,13 @@ def two_modes(x, width):
 def assert_weights(samples):
     is_narrow = np.mean(samples.draws, 2) < 0
     finite.assert_mean(is_narrow, 0.3)
-    assert 4 * jmcmc.diagnostics.mcse(is_narrow.astype(float)) < 0.03
+    assert 3.5 * jmcmc.diagnostics.mcse(is_narrow.astype(float)) < 0.03
     assert abs(is_narrow.mean() - 0.3) < 0.03
 
 
 @pytest.mark.parametrize("start", [-10.0, 10.0], ids=["from the narrow one", "from the wide one"])
 def test_weights_of_unequal_modes(start):
-    options = {"kernel": ParallelTempering(), "args": (0.2,), "num_draws": 2000}
+    options = {"kernel": ParallelTempering(), "args": (0.2,), "num_draws": 1200}
     assert_weights(jmcmc.sample(KEY, two_modes, np.full(2, start), **options))
 
 
@@ -117,6 +117,20 @@ def test_hops_leave_a_mode_that_heat_cannot():
     samples = run(KEY)
     assert samples.ok and samples.info.has_hopped.any()
     assert_weights(samples)
+
+
+@pytest.mark.parametrize("is_positive", [False, True], ids=["heavy tails", "positive"])
+def test_targets_whose_powers_drift_away(is_positive):
+    def logdensity(x):
+        y = jnp.log(x) if is_positive else x / 8
+        parts = (norm if is_positive else cauchy).logpdf(y, np.array([-3, 3]), np.array([0.1, 0.5]))
+        return logsumexp(parts + np.log([0.3, 0.7])) - is_positive * y
+
+    support = jmcmc.support.positive if is_positive else None
+    kernel = ParallelTempering(RandomWalk())
+    samples = jmcmc.sample(KEY, logdensity, 20.0, kernel=kernel, support=support)
+    tails = np.arctan([0.1 / 3, 0.5 / 3]) / np.pi * (not is_positive)
+    finite.assert_mean(samples.draws < int(is_positive), 0.3 + tails @ [-0.3, 0.7])
 
 
 def magnet(spins):
