@@ -159,9 +159,8 @@ class GradientAdaptation(Adaptation):
         window = window.of_first_chains(_MAX_FITTED_CHAINS)
         correlation = lag_one_correlation(window, window.observations.coordinates)
         xp = namespace(window)
-        return length.transitions_to_forget(
-            correlation, xp.maximum(xp.exp(kernel.log_num_steps), 1)
-        )
+        num_steps = xp.maximum(xp.exp(kernel.log_num_steps), 1)
+        return length.transitions_to_forget(correlation, num_steps, xp.exp(kernel.log_step_size))
 
     def _retuned(
         self, kernel: Any, preconditioner: Preconditioner, log_step_size: Any, log_length: Any

@@ -36,14 +36,15 @@ def trajectory_length(whitened: Rows, gradients: Rows, count: AnyArray) -> AnyAr
     return math.pi / 2 * width * xp.minimum(width, 1.5)
 
 
-def transitions_to_forget(correlation: AnyArray, num_steps: AnyArray) -> AnyArray:
+def transitions_to_forget(
+    correlation: AnyArray, num_steps: AnyArray, step_size: AnyArray
+) -> AnyArray:
     """Transitions after which the slowest coordinate is nearly independent of its past."""
     xp = namespace(correlation, num_steps)
     slowest = xp.clip(xp.where(xp.isnan(correlation), 0, abs(correlation)).max(), 0.01, 0.999)
     needed = xp.round(math.log(_CORRELATION_BETWEEN_DRAWS) / xp.log(slowest))
-    # A second short trajectory covers for rejections, and costs less than the rest of a call.
-    # The shortest are hardly ever rejected.
-    needed = xp.maximum(
-        needed, xp.where((num_steps > 2.05) & (num_steps <= _CHEAP_NUM_STEPS), 2, 1)
-    )
+    # Further short trajectories cost less than the rest of a call. They cover for rejections, and
+    # for the slow tails that a wide target has. Only the very shortest need no cover.
+    cover = xp.clip(xp.round(num_steps * step_size), 2, 8)
+    needed = xp.maximum(needed, cover * ((num_steps > 2.05) & (num_steps <= _CHEAP_NUM_STEPS)))
     return xp.clip(xp.minimum(needed, MAX_STEPS // num_steps), 1, _MAX_TRANSITIONS_PER_DRAW)

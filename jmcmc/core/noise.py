@@ -61,20 +61,19 @@ def uniform(words: tuple[Array, Array], dtype: Any) -> Array:
 
 
 def normal(words: tuple[Array, Array], dtype: Any) -> Array:
-    """Standard normal by inversion, exactly symmetric, from as many bits as ``dtype`` holds."""
-    return _invert(_signed_uniform(words, dtype)).astype(dtype)
+    """Standard normal by Box and Muller (1958): exactly symmetric, with tails out to 6.7."""
+    wide = np.promote_types(dtype, np.float32)
+    radius = jnp.sqrt(-2 * jnp.log((words[0].astype(wide) + 0.5) * 2.0**-32))
+    odd = lax.bitcast_convert_type(words[1] | 1, np.int32)
+    return (radius * _sine(odd.astype(wide) * (math.pi * 2.0**-32))).astype(dtype)
 
 
-def _signed_uniform(words: tuple[Array, Array], dtype: Any) -> Array:
-    high, low = words
-    if np.dtype(dtype).itemsize == 8:
-        half_open = high.astype(dtype) * 2.0**-31 + (low >> 12).astype(dtype) * 2.0**-51
-        return half_open + (2.0**-52 - 1)
-    return (high >> 9).astype(np.float32) * 2.0**-22 + (2.0**-23 - 1)
-
-
-def _invert(signed_uniform: Array) -> Array:
-    return math.sqrt(2) * lax.erf_inv(signed_uniform)
+def _sine(angle: Array) -> Array:
+    """Within ±π / 2. On a CPU, XLA vectorises a Taylor series, but not ``sin`` or ``erf_inv``."""
+    square, series = angle * angle, 0.0
+    for power in range(21 if angle.dtype == np.float64 else 13, 0, -2):
+        series = 1 / math.factorial(power) - square * series
+    return angle * series
 
 
 class Noise(NamedTuple):
@@ -102,9 +101,7 @@ class NoiseShape(NamedTuple):
         words = threefry(seed, jnp.uint32(transition)[..., None], minor)
         dtype = np.promote_types(self.dtype, np.float32)
         is_normal = column < self.num_normals
-        flat = jnp.where(is_normal, _signed_uniform(words, dtype), uniform(words, dtype))
-        flat = computed_once(flat)
-        return computed_once(jnp.where(is_normal, _invert(flat), flat))
+        return computed_once(jnp.where(is_normal, normal(words, dtype), uniform(words, dtype)))
 
     def unpack(self, numbers: Float[Array, " size"]) -> Noise:
         return Noise(numbers[: self.num_normals], numbers[self.num_normals :])

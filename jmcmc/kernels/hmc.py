@@ -19,5 +19,7 @@ class HMC(TrajectoryKernel):
     >>> kernel = HMC(step_size=0.1, num_steps=10)
     """
 
+    __init__ = TrajectoryKernel.__init__  # Type checkers would derive one from the fields.
+
     def dynamics(self, dimension: int) -> Kick:
         return newtonian_kick

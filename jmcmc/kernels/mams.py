@@ -13,6 +13,8 @@ class MAMS(TrajectoryKernel):
     >>> kernel = MAMS()
     """
 
+    __init__ = TrajectoryKernel.__init__  # Type checkers would derive one from the fields.
+
     def dynamics(self, dimension: int) -> Kick:
         # On a line, a particle of constant speed cannot turn.
         return isokinetic_kick if dimension > 1 else newtonian_kick

@@ -22,9 +22,9 @@ _LONG_CHAIN = 500
 _NUM_BATCHES = 64
 _PEAK_SHARE = 0.03
 # More draws than this would change no verdict, so longer runs are thinned.
-_ENOUGH_DRAWS = 2**15
-_ENOUGH_DRAWS_PER_CHAIN = 32
-_HOST_BLOCK_SIZE = 2**18
+_ENOUGH_DRAWS = 2**13
+_ENOUGH_DRAWS_PER_CHAIN = 16
+_HOST_BLOCK_SIZE = 2**16
 
 
 class Worst(NamedTuple):
@@ -80,7 +80,7 @@ def examine(draws: Row, landmark: PyTree, is_position: bool, thin: AnyArray = 1)
     stride = (num_draws // enough) | 1  # Odd, lest a chain that alternates seem to stand still.
     leaves = [*jax.tree.leaves(draws.values), draws.logdensity]
     whole = [jnp.isfinite(leaf).all() for leaf in leaves if stride > 1 and not is_position]
-    leaves = to_host([leaf[:, ::stride] if stride > 1 else leaf for leaf in leaves])
+    leaves = to_host([_thinned(leaf, stride) for leaf in leaves])
     logdensity, xp = leaves[-1], namespace(leaves)
     landmarks: list[AnyArray] = [None] * len(leaves)
     if num_chains >= MANY_CHAINS:
@@ -113,6 +113,13 @@ def examine(draws: Row, landmark: PyTree, is_position: bool, thin: AnyArray = 1)
         is_finite=xp.stack([columns.is_finite.all(), *to_host(whole)]).all(),
         requirements=jax.tree.map(lambda is_met: is_met[:, -1].all(), requirements),
     )
+
+
+def _thinned(leaf: AnyArray, stride: int) -> AnyArray:
+    """Long runs are thinned on their device, from which all draws would be slow to fetch."""
+    if stride == 1 or isinstance(leaf, np.ndarray):
+        return leaf[:, ::stride] if stride > 1 else leaf
+    return jax.lax.slice_in_dim(leaf, 0, leaf.shape[1], stride, axis=1)
 
 
 def _peak_acceptance(info: Info, logdensity: AnyArray, stride: int) -> AnyArray:

@@ -121,7 +121,7 @@ def _pair(
     whole = jnp.floor(gap).astype(np.uint32)
     fraction = ((gap - jnp.floor(gap)) * 2.0**32).astype(np.uint32)
     is_member = jnp.stack([~is_heavy, is_heavy])
-    sums = _running_sum((whole * is_member, fraction * is_member))
+    sums = running_sum((whole * is_member, fraction * is_member))
     if start is not None:
         earlier = [jnp.pad(words, ((0, 0), (1, 0)))[:, start] for words in sums]
         sums = _subtract(sums, (earlier[0], earlier[1]))
@@ -164,7 +164,7 @@ def _read(array: Array, *index: Array) -> Array:
     return array.ravel().at[flat].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def _running_sum(terms: Words) -> Words:
+def running_sum(terms: Words) -> Words:
     low = jnp.cumsum(terms[1], axis=-1, dtype=np.uint32)
     return jnp.cumsum(terms[0] + (low < terms[1]), axis=-1, dtype=np.uint32), low
 

@@ -86,7 +86,7 @@ def draw_indices(key: Array, weights: Float[Array, " n"], shape: Shape) -> Int[A
     weights, count = lax.stop_gradient(weights), math.prod(shape)
     # Building a table costs about as much as one search for each weight.
     if count < max(len(weights), 2048):
-        look_up = partial(_search, _running_sums(weights))
+        look_up = partial(_search, running_sums(weights))
     else:
         look_up = partial(alias.draw, alias.build(weights))
     is_valid = jnp.all(weights >= 0)
@@ -97,19 +97,19 @@ def draw_indices(key: Array, weights: Float[Array, " n"], shape: Shape) -> Int[A
     return batches.tabulate(draw, count).reshape(shape)
 
 
-def _running_sums(weights: Float[Array, " n"]) -> alias.Words:
+def running_sums(weights: Float[Array, " n"]) -> alias.Words:
     """In 64-bit fixed point, where no weight is lost beside a large sum."""
     scaled = weights * (2.0**31 / weights.sum())
     whole = jnp.floor(scaled)
     terms = whole.astype(np.uint32), ((scaled - whole) * 2.0**32).astype(np.uint32)
-    return alias._running_sum(terms)
+    return alias.running_sum(terms)
 
 
 def _search(running_sums: alias.Words, words: alias.Words) -> Int[Array, " count"]:
     highs, lows = running_sums
     high, low = _times_fraction((highs[-1], lows[-1]), words)
 
-    def halve(found: Array, stride: Array) -> tuple[Array, None]:
+    def halve(found: Array, stride: AnyArray) -> tuple[Array, None]:
         probe = jnp.minimum(found + stride, len(highs)) - 1
         is_passed = (highs[probe] < high) | ((highs[probe] == high) & (lows[probe] <= low))
         return found + stride * is_passed, None

@@ -37,11 +37,11 @@ def test_extreme_words(dtype):
     assert uniforms.dtype == dtype
     np.testing.assert_allclose(uniforms, [2.0**-65, 2.0**-33, 1], rtol=1e-6)
     assert uniforms[-1] <= 1
-    normals, mirrored = (noise.normal(pair, dtype) for pair in (words, (~words[0], ~words[1])))
+    normals, mirrored = (noise.normal(pair, dtype) for pair in (words, (words[0], ~words[1])))
     assert normals.dtype == dtype
     np.testing.assert_array_equal(normals, -mirrored)
-    least_probability = 2.0**-24 if dtype == np.float32 else 2.0**-53
-    assert normals[0] == pytest.approx(stats.norm.ppf(least_probability), rel=1e-2)
+    assert normals[1] == pytest.approx(-np.sqrt(2 * np.log(2.0**33)), rel=1e-6)
+    assert np.isfinite(normals).all()
 
 
 def test_draws_are_independent_and_have_their_distributions(dtype):
