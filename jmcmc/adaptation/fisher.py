@@ -50,6 +50,7 @@ def fit(
     # A step below the resolution of its coordinate leaves no trace, and must grow.
     has_moved = draw_spread > 0
     log_scale = log_scales(xp.where(has_moved, draw_spread, 1), gradient_spread, walls)
+    assert previous.log_scale is not None
     log_scale = xp.where(has_moved, log_scale, previous.log_scale + 2)
     draws, gradients = draws * xp.exp(-log_scale), gradients * xp.exp(log_scale)
     least_overlap = xp.hypot(draw_spread * gradient_spread, walls).min()

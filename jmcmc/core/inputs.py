@@ -14,7 +14,7 @@ from jmcmc.core.arrays import AnyArray, is_key, is_traced
 def as_key(key: Any) -> Array:
     """One typed PRNG key, from a typed or an old-style one."""
     if isinstance(key, jax.Array | np.ndarray) and key.dtype == np.uint32 and key.ndim > 0:
-        key = jax.random.wrap_key_data(key)
+        key = jax.random.wrap_key_data(jax.device_put(key))
     if not is_key(key):
         seed = key if isinstance(key, numbers.Integral) else 0
         raise TypeError(

@@ -70,7 +70,8 @@ def normal(words: tuple[Array, Array], dtype: Any) -> Array:
 
 def _sine(angle: Array) -> Array:
     """Within ±π / 2. On a CPU, XLA vectorises a Taylor series, but not ``sin`` or ``erf_inv``."""
-    square, series = angle * angle, 0.0
+    square = angle * angle
+    series: AnyArray = 0.0
     for power in range(21 if angle.dtype == np.float64 else 13, 0, -2):
         series = 1 / math.factorial(power) - square * series
     return angle * series

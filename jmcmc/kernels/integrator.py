@@ -78,7 +78,7 @@ class Leapfrog(NamedTuple):
         phase = step(0, phase) if is_single else jax.lax.fori_loop(0, num_steps, step, phase)
         return self._kick(phase, 0.5)
 
-    def _kick(self, phase: Phase, fraction: ArrayLike) -> Phase:
+    def _kick(self, phase: Phase, fraction: Array | float) -> Phase:
         velocity, gain = self.kick(phase.velocity, phase.force, fraction * self.step_size)
         return phase._replace(velocity=velocity, kinetic_gain=phase.kinetic_gain + gain)
 

@@ -54,7 +54,7 @@ class TrajectoryKernel(EuclideanKernel, PredrawnKernel):
     def dynamics(self, dimension: int) -> Kick: ...
 
     @property
-    def num_steps(self) -> ArrayLike:
+    def num_steps(self) -> Scalar | int:
         if self.log_num_steps is None:
             assert self.fixed_num_steps is not None
             return self.fixed_num_steps
