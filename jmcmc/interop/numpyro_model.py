@@ -143,7 +143,8 @@ class NumPyroTarget:
         support = self.support
         if "initial_position" not in options:
             support = {name: support[name] for name in support if name not in self._moving}
-        options = {"initial_position": start, "support": support} | options
+            options["initial_position"] = start
+        options.setdefault("support", support)
         return sample(key, self.logdensity, record=stored, **options)
 
     def _sites(self, position: Sites) -> dict[str, Any]:

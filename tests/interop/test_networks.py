@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import linen, nnx
+from flax import linen
 
 import jmcmc
 from jmcmc import diagnostics
@@ -21,6 +21,10 @@ def assert_gaussian(draws, mean, variance):
         assert np.all(abs(series.mean((0, 1)) - exact) <= 5 * diagnostics.mcse(series))
 
 
+def import_nnx():
+    return pytest.importorskip("flax.nnx", reason="Flax lags behind this JAX", exc_type=ImportError)
+
+
 def equinox_network():
     network = eqx.nn.MLP(2, 1, 1, depth=0, use_final_bias=False, key=KEY)
     return network, lambda network, x: network(x)
@@ -32,6 +36,7 @@ def linen_network():
 
 
 def nnx_network():
+    nnx = import_nnx()
     return nnx.Linear(2, 1, use_bias=False, rngs=nnx.Rngs(0)), lambda network, x: network(x)
 
 
@@ -70,34 +75,43 @@ class LinenEnergy(linen.Module):
         return EquinoxEnergy(self.param("centre", linen.initializers.zeros, (2,)))(x)
 
 
-class NNXEnergy(nnx.Module):
-    def __init__(self, centre):
-        self.centre = nnx.Param(centre)
-
-    def __call__(self, x):
-        return EquinoxEnergy(self.centre[...])(x)
+def equinox_energy(centre):
+    return EquinoxEnergy(centre), lambda energy: energy, eqx.filter_grad
 
 
-CENTRE = np.float32([1, -2])
+def linen_energy(centre):
+    return {"params": {"centre": centre}}, LinenEnergy().bind, jax.grad
 
 
-def test_a_network_as_the_target_is_never_stale():
-    changing = NNXEnergy(jnp.asarray(CENTRE))
-    for energy in (EquinoxEnergy(CENTRE), LinenEnergy().bind({"params": {"centre": CENTRE}})):
-        assert_gaussian(jmcmc.sample(KEY, energy, np.zeros(2)).draws, CENTRE, 1)
-    for centre in (CENTRE, -CENTRE):
-        changing.centre[...] = jnp.asarray(centre)
-        assert_gaussian(jmcmc.sample(KEY, changing, np.zeros(2)).draws, centre, 1)
+def nnx_energy(centre):
+    nnx = import_nnx()
+
+    class Energy(nnx.Module):
+        def __init__(self):
+            self.centre = nnx.Param(centre)
+
+        def __call__(self, x):
+            return EquinoxEnergy(self.centre[...])(x)
+
+    return Energy(), lambda energy: energy, nnx.grad
 
 
-def test_each_library_differentiates_an_expectation_in_its_own_way():
-    def mean(energy):
-        return jmcmc.expectation(KEY, lambda x: x[0], energy, np.zeros(2)).value
+@pytest.mark.parametrize("build", [equinox_energy, linen_energy, nnx_energy])
+def test_a_network_as_the_target_is_sampled_and_differentiated(build):
+    centre = np.float32([1, -2])
+    weights, bind, grad = build(jnp.asarray(centre))
+    assert_gaussian(jmcmc.sample(KEY, bind(weights), np.zeros(2)).draws, centre, 1)
 
-    gradients = [
-        eqx.filter_grad(mean)(EquinoxEnergy(jnp.asarray(CENTRE))),
-        jax.grad(lambda p: mean(LinenEnergy().bind(p)))({"params": {"centre": CENTRE}}),
-        nnx.grad(mean)(NNXEnergy(jnp.asarray(CENTRE))),
-    ]
+    def mean(weights):
+        return jmcmc.expectation(KEY, lambda x: x[0], bind(weights), np.zeros(2)).value
+
+    (gradient,) = jax.tree.leaves(grad(mean)(weights))
     # The estimate is a covariance of unit normals, from at least 300 effective draws.
-    np.testing.assert_allclose(jax.tree.leaves(gradients), [[1, 0]] * 3, atol=5 * (2 / 300) ** 0.5)
+    np.testing.assert_allclose(gradient, [1, 0], atol=5 * (2 / 300) ** 0.5)
+
+
+def test_weights_that_change_in_place_are_not_stale():
+    energy, *_ = nnx_energy(jnp.zeros(2))
+    for centre in (0.0, 3.0):
+        energy.centre[...] = jnp.full(2, centre)
+        assert_gaussian(jmcmc.sample(KEY, energy, np.zeros(2)).draws, centre, 1)

@@ -47,7 +47,7 @@ def convergence(
             masses = markov.distribution(P, initial, times)[None]
         return times, abs(np.asarray(masses) - stationary).sum(-1) / 2
 
-    period, notes = markov.period(P), []
+    period, notes = int(markov.period(P)), []
     if period > 1:
         notes.append(f"The chain has period {period}, so most starts never converge.")
         max_time = max_time or max(32, 4 * period)

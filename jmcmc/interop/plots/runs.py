@@ -128,7 +128,7 @@ def pairs(
 def tuning(history: Any, *, figure: Figure | None = None) -> Figure:
     """The loss, acceptance rate and gradient norm of ``tune``, each with a running mean."""
     labels = {"loss": "Loss", "acceptance": "Acceptance", "gradient_norm": "Gradient norm"}
-    if not all(np.ndim(getattr(history, field, None)) == 1 for field in labels):
+    if not all(np.ndim(getattr(history, field, 0)) == 1 for field in labels):
         raise TypeError(
             "history must come from one run of tune. Write kernel, history = jmcmc.tune(...)."
         )

@@ -109,8 +109,9 @@ def _arrow(axes: Any, path: np.ndarray, strength: float) -> None:
     from matplotlib.path import Path
 
     points = np.column_stack([path.real, path.imag])
-    style = {"color": str(0.6 - 0.45 * strength**0.5), "linewidth": 0.6 + 1.4 * strength}
-    axes.add_patch(FancyArrowPatch(path=Path(points), arrowstyle="->", mutation_scale=11, **style))
+    arrow = FancyArrowPatch(path=Path(points), arrowstyle="->", mutation_scale=11)
+    arrow.set(color=str(0.6 - 0.45 * strength**0.5), linewidth=0.6 + 1.4 * strength)
+    axes.add_patch(arrow)
     axes.update_datalim(points)
 
 
