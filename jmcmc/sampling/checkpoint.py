@@ -17,7 +17,7 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
-from jmcmc.core.arrays import is_key
+from jmcmc.core.arrays import AnyArray, is_key
 
 FORMAT = 1
 
@@ -115,7 +115,7 @@ def _named(prefix: str, tree: PyTree) -> dict[str, Any]:
     }
 
 
-def _like(leaf: Any, array: np.ndarray) -> Any:
+def _like(leaf: Any, array: AnyArray) -> Any:
     if is_key(leaf):
         return jax.random.wrap_key_data(array, impl=jax.random.key_impl(leaf))
     array = array.view(leaf.dtype)  # NumPy stores bfloat16 as raw bytes.
@@ -124,9 +124,10 @@ def _like(leaf: Any, array: np.ndarray) -> Any:
 
 def _is_close(new: np.ndarray, old: np.ndarray | None) -> bool:
     """Up to the rounding of another processor."""
+    if old is None or old.shape != new.shape:
+        return False
     eps = float(np.finfo(new.dtype).eps)
-    is_alike = old is not None and old.shape == new.shape
-    return is_alike and np.allclose(new, old, rtol=32 * eps, atol=1024 * eps, equal_nan=True)
+    return np.allclose(new, old, rtol=32 * eps, atol=1024 * eps, equal_nan=True)
 
 
 def _described(name: str, node: Any) -> Iterator[tuple[str, str]]:

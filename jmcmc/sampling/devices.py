@@ -9,6 +9,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import PyTree
 
 from jmcmc.core.arrays import is_traced
+from jmcmc.sampling.meshes import automatic
 
 T = TypeVar("T")
 
@@ -17,7 +18,7 @@ _SURELY_FITS = 2**26
 
 
 def as_mesh(devices: Any, initial_position: PyTree) -> Mesh | None:
-    """One automatic axis over the devices, by default those that hold the starts. None for one."""
+    """The devices with automatic axes, by default those that divide the starts, if any do."""
     if devices is None:
         arrays = [leaf for leaf in jax.tree.leaves(initial_position) if isinstance(leaf, jax.Array)]
         shardings = [leaf.sharding for leaf in arrays if not is_traced(leaf)]
@@ -25,17 +26,23 @@ def as_mesh(devices: Any, initial_position: PyTree) -> Mesh | None:
         if not (divided and isinstance(divided[0], NamedSharding)):
             return None
         devices = divided[0].mesh
-    flat = np.ravel(devices.devices if isinstance(devices, Mesh) else devices)
+    if isinstance(devices, Mesh):
+        return automatic(devices)
+    flat = np.ravel(devices)
     if not (flat.size and all(isinstance(device, jax.Device) for device in flat)):
         raise TypeError(
             "devices must be a list such as jax.devices(), or a jax.sharding.Mesh, but it is "
             f"{devices!r:.80}."
         )
+    # One compiled program cannot mix meshes with different axes.
+    ambient = jax.sharding.get_abstract_mesh()
+    if ambient.size == flat.size and not ambient.empty:
+        return Mesh(flat.reshape(ambient.axis_sizes), ambient.axis_names)
     return Mesh(flat, _AXIS)
 
 
 def maps_in_turn() -> bool:
-    """Whether ``vmap`` takes runs one by one. A CPU is about as fast so, and none holds up others."""
+    """Whether ``vmap`` takes runs one by one. A CPU is about as fast so, and none waits."""
     return jax.default_backend() == "cpu"
 
 
@@ -48,7 +55,7 @@ def require_divisible(num_chains: int, mesh: Mesh | None) -> None:
 
 
 def by_chain(mesh: Mesh | None) -> NamedSharding | None:
-    return None if mesh is None else NamedSharding(mesh, PartitionSpec(_AXIS))
+    return None if mesh is None else NamedSharding(mesh, PartitionSpec(mesh.axis_names))
 
 
 def divide(tree: T, mesh: Mesh | None) -> T:

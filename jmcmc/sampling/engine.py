@@ -156,8 +156,8 @@ class Engine(NamedTuple):
     ``kernel`` arguments are the kernel's arrays.
     """
 
-    begin: Callable[..., Started]
-    """``(kernel, seed, positions)``, or on resuming ``(kernel, states)``."""
+    begin: Callable[..., Started] | None
+    """``(kernel, seed, positions)``, or on resuming ``(kernel, states)``. Loops drop it."""
     transition: Callable[[PyTree, State, Seed, AnyArray, AnyArray], Chains]
     """``(kernel, states, seed, counter, gain)``."""
     observe: Callable[[State, PyTree], Row]

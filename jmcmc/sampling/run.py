@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.custom_batching import sequential_vmap
+from jax.sharding import Mesh
 from jaxtyping import PyTree
 
 from jmcmc.core.arrays import (
@@ -23,7 +24,7 @@ from jmcmc.core.arrays import (
     spoil,
     to_host,
 )
-from jmcmc.sampling import checks, devices, health
+from jmcmc.sampling import checks, devices, health, meshes
 from jmcmc.sampling.checkpoint import Checkpoint
 from jmcmc.sampling.engine import FIRST_TRANSITION_COUNTER, Chains, Engine, Row, Started, call
 from jmcmc.sampling.job import Job, Plan
@@ -51,14 +52,21 @@ def execute(
     checkpoint: Callable[[], Checkpoint] | None,
 ) -> Outcome:
     """``run``, with derivatives stopped."""
-    is_distributed = plan.mesh is not None and plan.mesh.is_multi_process
+    # Only staging has revealed the arrays that closures hold.
+    if meshes.explicit_mesh_in(job):
+        with meshes.advice_on_closures(True):
+            return execute(run, plan, meshes.loosened(job), start, progress, checkpoint)
+    is_distributed = meshes.spans_processes(plan.mesh)
     if is_traced(job, start) or is_staging() or is_distributed:
         if checkpoint is not None:
             raise ValueError(
                 "checkpoint needs an eager call in one process: a compiled run cannot write files."
             )
+        meshes.require_unchecked_variance((job, start))
+        if is_distributed and not is_staging():
+            meshes.require_same_in_all_processes((job, start))
         return _compiled(run, plan, *jax.lax.stop_gradient((job, start)))
-    with Pacer(progress) as pacer, np.errstate(all="ignore"), jax.set_mesh(None):
+    with Pacer(progress) as pacer, np.errstate(all="ignore"):
         outcome = run(plan, partial(EagerRunner, pacer, checkpoint and checkpoint()), job, start)
     return outcome._replace(ok=jax.device_put(outcome.ok))
 
@@ -69,20 +77,17 @@ def _compiled(run: Run, plan: Plan, job: Job, start: PyTree) -> Outcome:
     with np.errstate(all="ignore"):
         outcome = (sequential_vmap(whole) if devices.maps_in_turn() else whole)(job, start)
     # A process can read only what its own devices hold.
-    is_distributed = plan.mesh is not None and plan.mesh.is_multi_process
-    return devices.replicate(outcome, plan.mesh) if is_distributed else outcome
+    return devices.replicate(outcome, plan.mesh) if meshes.spans_processes(plan.mesh) else outcome
 
 
 def run_from_positions(plan: Plan, make_runner: MakeRunner, job: Job, positions: PyTree) -> Outcome:
-    if is_traced(positions):
-        positions = devices.divide(positions, plan.mesh)
-    started = to_host(call(job.engine.begin, job.kernel, job.seed, positions))
+    started = _begin(plan.mesh, job, positions)
     is_valid, num_chains = _validate(job, started, positions), len(started.is_valid)
     runner = make_runner(plan, job, started.states)
     kernel, states = to_host(job.kernel), started.states
     if job.adaptation is not None:
         is_large = num_chains >= _MIN_CHAINS_FOR_COMPILED_START
-        kernel, states = to_host((_compiled_start if is_large else _start)(job, states))
+        kernel, states = to_host((_compiled_start if is_large else _start)(plan.mesh, job, states))
     chains = Chains(kernel, states, runner.blank_infos)
     chains, report, landmark = warm_up(
         runner, chains, to_host(job.adaptation), plan.num_warmup, is_valid
@@ -100,16 +105,17 @@ def run_from_positions(plan: Plan, make_runner: MakeRunner, job: Job, positions:
     return _draw(plan, job, runner, chains, bookmark, report, is_valid)
 
 
-def _start(job: Job, states: PyTree) -> tuple[PyTree, PyTree]:
-    def init(positions: PyTree) -> PyTree:
-        return to_host(call(job.engine.begin, job.kernel, job.seed, positions).states)
+def _begin(mesh: Mesh | None, job: Job, positions: PyTree) -> Started:
+    return to_host(call(job.engine.begin, job.kernel, job.seed, devices.divide(positions, mesh)))
 
+
+def _start(mesh: Mesh | None, job: Job, states: PyTree) -> tuple[PyTree, PyTree]:
     kernel, adaptation = to_host((job.kernel, job.adaptation))
     assert adaptation is not None
-    return adaptation.start(kernel, states, init)
+    return adaptation.start(kernel, states, lambda positions: _begin(mesh, job, positions).states)
 
 
-_compiled_start = jax.jit(_start)
+_compiled_start = jax.jit(_start, static_argnums=0)
 _recorded = jax.jit(Engine.recorded)
 
 

@@ -74,7 +74,8 @@ class _Snapshot(NamedTuple):
 
 @jax.jit(static_argnums=0, donate_argnums=1, compiler_options=QUICK_COMPILATION)
 def _advance(run: loop.Loop, storage: Storage, before: tuple, after: tuple) -> tuple:
-    return run(*before, storage, *after)
+    engine, seed, chains = before
+    return run(engine, seed, chains, storage, *after)
 
 
 class EagerRunner(Runner):

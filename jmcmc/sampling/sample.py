@@ -24,6 +24,7 @@ from jmcmc.sampling.checkpoint import Checkpoint
 from jmcmc.sampling.devices import as_mesh, require_divisible
 from jmcmc.sampling.engine import Row, bind
 from jmcmc.sampling.job import Job, Plan
+from jmcmc.sampling.meshes import readable, with_automatic_axes
 from jmcmc.sampling.run import execute, run_from_outcome, run_from_positions
 from jmcmc.sampling.samples import REFUSAL, Samples, Settings
 from jmcmc.sampling.starts import initial_positions
@@ -31,6 +32,7 @@ from jmcmc.sampling.starts import initial_positions
 _DIFFERENTIABLE = ("draws", "moments", "kernel", "states")
 
 
+@with_automatic_axes
 def sample(
     key: Array,
     logdensity: Callable[..., Any],
@@ -82,7 +84,7 @@ def sample(
     """
     seed = to_host(seed_of(as_key(key)))
     require_callable("logdensity", logdensity, "logdensity(position, *args)")
-    kernel = MAMS() if kernel is None else as_kernel(kernel)
+    kernel = as_kernel(MAMS() if kernel is None else kernel)  # type: ignore[call-arg]
     mesh = as_mesh(devices, initial_position)
     plan = Plan(
         num_draws=as_count("num_draws", num_draws),
@@ -100,7 +102,7 @@ def sample(
         return wanted if mesh is None else wanted + -wanted % mesh.size
 
     positions = initial_positions(
-        seed, initial_position, num_chains, chain_axis, default_num_chains
+        seed, readable(initial_position), num_chains, chain_axis, default_num_chains
     )
     require_divisible(len(jax.tree.leaves(positions)[0]), mesh)
     call = {"kernel": kernel, "initial_position": positions}
@@ -122,6 +124,7 @@ def sample(
     return checked(Samples(outcome, settings, sensitivity(job, positions)))
 
 
+@with_automatic_axes
 def resume(
     logdensity: Callable[..., Any],
     samples: Samples,
@@ -182,7 +185,7 @@ def _probe(job: Job, positions: PyTree) -> PyTree:
 def checked(samples: Samples) -> Samples:
     """Warn if the run failed, and guard its leaves against derivatives."""
     if not is_traced(samples.outcome.health, samples.ok) and not samples.ok:
-        warn(samples.problems, stacklevel=3)
+        warn(samples.problems, stacklevel=4)
     # The properties guard themselves, but jax.tree.leaves(samples) goes round them.
     parts = {name: getattr(samples.outcome, name) for name in _DIFFERENTIABLE}
     guarded = poison_derivative(parts, samples.token, REFUSAL)

@@ -170,7 +170,7 @@ class Samples(eqx.Module):
         if self.ok.shape:
             return None
         heading, *notes = (f"<p>{html.escape(text)}</p>" for text in (self._heading, *self._notes))
-        return "".join([heading, *(table._repr_html_() for table in self._tables), *notes])
+        return "".join([heading, *(table._repr_html_() or "" for table in self._tables), *notes])
 
     @property
     def _size(self) -> str:

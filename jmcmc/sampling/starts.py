@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import PyTree
 
 from jmcmc.core import noise
-from jmcmc.core.arrays import is_floating, namespace, to_host
+from jmcmc.core.arrays import AnyArray, is_floating, namespace, to_host
 from jmcmc.core.code import Function
 from jmcmc.core.inputs import as_array_tree, as_count
 from jmcmc.core.staging import stage
@@ -80,7 +80,8 @@ def _as_position(value: Any) -> PyTree:
 
 
 def _example_key() -> jax.Array:
-    return jax.random.wrap_key_data(np.zeros(2, np.uint32), impl="threefry2x32")
+    words: AnyArray = np.zeros(2, np.uint32)
+    return jax.random.wrap_key_data(words, impl="threefry2x32")
 
 
 @partial(jax.jit, static_argnums=2)

@@ -31,8 +31,9 @@ class Stream(NamedTuple):
 class Storage(NamedTuple):
     """Rows on the second axis of each leaf. Rows past the end overwrite the last."""
 
-    draws: Row | None
-    window: Row | None
+    draws: PyTree[Row]
+    window: PyTree[Row]
+    """Either may be ``None`` in a phase that does not fill it."""
     stream: Stream | None = None
 
     def including(

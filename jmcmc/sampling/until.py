@@ -18,6 +18,7 @@ from jmcmc.core.inputs import as_count
 from jmcmc.core.status import SamplingWarning
 from jmcmc.kernels.requirement import Requirement
 from jmcmc.sampling import checks, devices, health
+from jmcmc.sampling.meshes import with_automatic_axes
 from jmcmc.sampling.run import judge
 from jmcmc.sampling.sample import checked, resume, sample
 from jmcmc.sampling.samples import Samples
@@ -25,6 +26,7 @@ from jmcmc.sampling.samples import Samples
 _MAX_GROWTH = 4
 
 
+@with_automatic_axes
 def sample_until(
     key: Array,
     logdensity: Callable[..., Any],
@@ -61,8 +63,8 @@ def sample_until(
     shared = {name: sample_options[name] for name in ("args", "progress") if name in sample_options}
 
     with warnings.catch_warnings(action="ignore", category=SamplingWarning):
-        options = sample_options | {"num_draws": num_draws, "checkpoint": checkpoint}
-        samples, total = sample(key, logdensity, initial_position, **options), num_draws
+        sample_options.update(num_draws=num_draws, checkpoint=checkpoint)
+        samples, total = sample(key, logdensity, initial_position, **sample_options), num_draws
         if is_traced(samples):
             raise TypeError("sample_until cannot run under jit, vmap or grad. Use sample there.")
         while total < max_draws:
