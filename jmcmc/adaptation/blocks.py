@@ -97,7 +97,8 @@ class BlockAdaptation(Adaptation):
             part.transitions_per_draw(kernel.kernels[index], _of_block(window, index))
             for index, part in self._leaders.items()
         )
-        return functools.reduce(namespace(window).maximum, spacings)
+        # Every block pays for the spacing that the slowest asks for, so it gets less.
+        return -(-3 * functools.reduce(namespace(window).maximum, spacings) // 5)
 
 
 def _of_block(window: Window, index: int) -> Window:

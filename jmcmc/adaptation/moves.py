@@ -24,6 +24,7 @@ class MoveAdaptation(Adaptation):
 
     num_sites: int = eqx.field(static=True)
     num_moves: int = eqx.field(static=True)
+    is_sweep: bool = eqx.field(static=True)
 
     def schedule(self, num_chains: int) -> Schedule:
         sweep = -(-self.num_sites // self.num_moves)
@@ -31,7 +32,8 @@ class MoveAdaptation(Adaptation):
         return Schedule(first, 2 * first, longest=max(2048, 8 * first), closing=0, rows=16)
 
     def prepare(self, kernel: Any) -> Any:
-        return replace(kernel, num_moves=self.num_moves, is_lazy=np.array(True))
+        kernel = replace(kernel, num_moves=self.num_moves, is_sweep=self.is_sweep)
+        return replace(kernel, is_lazy=np.array(True))
 
     def nudge(self, kernel: Any, infos: PyTree, gain: AnyArray) -> Any:
         may_reject = (gain > 0) & (infos.acceptance_probability < 0.9).any()

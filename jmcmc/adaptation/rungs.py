@@ -54,7 +54,7 @@ class TemperingAdaptation(Adaptation):
 
     @property
     def _num_swaps(self) -> int:
-        """In a window: enough for every replica to cross the ladder, or more to search for modes."""
+        """In a window: enough for each replica to cross the ladder, or more to look for modes."""
         return max(_LEAST_SWAPS, 16 * self._num_rungs) * (3 if self._has_hops else 1)
 
     def schedule(self, num_chains: int) -> Schedule:
@@ -121,15 +121,12 @@ class TemperingAdaptation(Adaptation):
         # A short warm-up may have no room for a pause.
         paused = window._replace(is_used=xp.where(is_paused.any(), is_paused, window.is_used))
 
-        def update(inner: Any, number: AnyArray) -> tuple[Any, tuple[AnyArray, AnyArray]]:
+        def update(inner: Any, number: AnyArray) -> tuple[Any, AnyArray]:
             observations = _at(window.observations.rungs, number, 2)
             result = self.inner.update(inner, paused._replace(observations=observations))
-            verdicts = (xp.asarray(result.is_settled), xp.asarray(result.is_lost))
-            return cast_like(result.kernel, inner), verdicts
+            return cast_like(result.kernel, inner), xp.asarray(result.is_lost)
 
-        stacked, (is_settled, is_lost) = _map_in_turn(
-            update, kernel.kernel, self._num_rungs, window
-        )
+        stacked, is_lost = _map_in_turn(update, kernel.kernel, self._num_rungs, window)
         rejection = window.mean(window.observations.rejection)
         log_gaps = ladder.respaced(kernel.log_gaps, rejection, self.keeps_ends)
         before, after = map(ladder.log_inverse_temperatures, (kernel.log_gaps, log_gaps))

@@ -23,7 +23,7 @@ from jmcmc.kernels.proposals.binary import InformedFlip
 from jmcmc.kernels.proposals.local import LocalProposal, SiteProposal, check_bounds
 from jmcmc.kernels.views import Conditioned, Tempered, lens_of
 
-LAZY_ACCEPTANCE = 0.95
+LAZY_ACCEPTANCE = 0.9
 """If every move that costs nothing were made, a chain could repeat a pattern for ever."""
 
 _MAX_EVALUATIONS_IN_A_SWEEP = 256
@@ -35,13 +35,15 @@ class Metropolis(Kernel):
     Args:
         proposal: From ``jmcmc.proposals``.
         num_moves: In one transition. By default it is one, but inside a composite kernel, warm-up
-            gives a proposal that changes single sites about one move for each site.
+            gives a proposal that changes single sites a sweep of one move for each site.
 
     >>> coin = Metropolis(jmcmc.proposals.Symmetric(lambda key, side: 1 - side))
     """
 
     proposal: Proposal
     num_moves: int | None = eqx.field(static=True)
+    is_sweep: bool = eqx.field(static=True)
+    """Set by warm-up, for moves that take the sites in order."""
     is_lazy: Bool[Array, ""] | None
     """Set by warm-up if moves of single sites are hardly ever rejected."""
 
@@ -56,7 +58,7 @@ class Metropolis(Kernel):
             )
         self.proposal = proposal
         self.num_moves = None if num_moves is None else as_count("num_moves", num_moves)
-        self.is_lazy = None
+        self.is_sweep, self.is_lazy = False, None
 
     def init(self, key: Array, logdensity: LogDensity, position: PyTree) -> MetropolisState:
         position = as_position(position)
@@ -99,9 +101,14 @@ class Metropolis(Kernel):
     def _move(
         self, seed: noise.Seed, number: AnyArray, logdensity: LogDensity, state: MetropolisState
     ) -> tuple[MetropolisState, Info]:
-        key = noise.keys(seed, number, 0)
+        words = noise.threefry(seed, number, 0)
+        if self.is_sweep:  # The first word chooses the site.
+            words = (seed[0] + jnp.uint32(number), words[1])
+        key = jax.random.wrap_key_data(jnp.stack(words), impl="threefry2x32")
         uniform = noise.uniform(noise.threefry(seed, number, 1), jnp.result_type(float))
-        if self.is_lazy is not None:
+        if self.is_sweep:
+            uniform /= LAZY_ACCEPTANCE
+        elif self.is_lazy is not None:
             uniform = jnp.where(self.is_lazy, uniform / LAZY_ACCEPTANCE, uniform)
         if local := self._with_change(logdensity):
             return move_in_place(local, key, uniform, logdensity, state)
@@ -134,8 +141,10 @@ class Metropolis(Kernel):
         is_inner = isinstance(logdensity, Target) and isinstance(
             logdensity.logdensity, Conditioned | Tempered
         )
+        if self.num_moves or not is_inner:
+            return MoveAdaptation(size, self.num_moves or 1, self.is_sweep)
         sweep = size if self._with_change(logdensity) else min(size, _MAX_EVALUATIONS_IN_A_SWEEP)
-        return MoveAdaptation(size, self.num_moves or (sweep if is_inner else 1))
+        return MoveAdaptation(size, sweep, isinstance(self.proposal, SiteProposal) and size > 1)
 
 
 def as_position(position: PyTree) -> PyTree:

@@ -36,8 +36,8 @@ _NO_ROUND_TRIP = (
     "missing. Raise num_temperatures or num_draws, or give ParallelTempering a reference."
 )
 
-# A step that suits a wide mode cannot move in a narrow one, which would then never be found. So once
-# warm-up has set the step size, transitions take these fractions of it in turn.
+# A step that suits a wide mode cannot move in a narrow one, which would then never be found. So
+# once warm-up has set the step size, transitions take these fractions of it in turn.
 _LOG_FRACTIONS = -np.log(np.array([1, 3, 1, 10, 1, 3, 1, 1, 40], np.float32))
 _LOG_CHEAP_NUM_STEPS = math.log(16)
 

@@ -8,6 +8,7 @@ from scipy import sparse
 
 import jmcmc
 from jmcmc import Metropolis, markov, support
+from jmcmc.core.arrays import replace
 from jmcmc.kernels.proposals import Flip, InformedFlip, Neighbour, Resample, Step, Swap
 from tests.invariance import assert_invariant
 from tests.kernels import finite
@@ -128,12 +129,20 @@ def test_spins_resume_from_all_ones():
         assert np.all(run().draws == -1)
 
 
+def test_sweeps_do_not_freeze_a_site_that_is_free():
+    kernel = jmcmc.Gibbs([Metropolis(Flip())])
+    samples = jmcmc.sample(KEY, lambda bits: 1.0 * bits[0], [0, 0], kernel=kernel, thin=2)
+    assert samples.kernel.kernels[0].is_sweep
+    finite.assert_mean(samples.draws, [1 / (1 + np.exp(-1)), 0.5])
+
+
 def test_floats_cannot_have_closed_bounds():
     with pytest.raises(TypeError, match="Write integers"):
         jmcmc.sample(KEY, rugged, 2.0, kernel=Metropolis(Step()), **BOUNDS)
 
 
-def test_several_moves_over_several_arrays():
+@pytest.mark.parametrize("is_sweep", [False, True])
+def test_several_moves_over_several_arrays(is_sweep):
     def logdensity(position):
         return rugged(jnp.append(position["row"], position["single"]))
 
@@ -141,7 +150,8 @@ def test_several_moves_over_several_arrays():
         states = finite.exact_draws(rugged, finite.every_state(range(5), (3,)))(rng, n)
         return {"row": states[:, :2], "single": states[:, 2].astype(np.int8)}
 
-    run = assert_invariant(Metropolis(Neighbour(GRAPH), num_moves=3), logdensity, draw)
+    kernel = replace(Metropolis(Neighbour(GRAPH), num_moves=3), is_sweep=is_sweep)
+    run = assert_invariant(kernel, logdensity, draw)
     assert (run.info.num_evaluations == 3).all()
 
 

@@ -139,7 +139,7 @@ def magnet(spins):
 
 
 def test_the_ladder_evens_out_and_the_run_resumes():
-    kernel = ParallelTempering(Metropolis(Flip()), 6)
+    kernel = ParallelTempering(Metropolis(Flip((-1, 1))), 6)
     samples = jmcmc.sample(KEY, magnet, -np.ones(12), kernel=kernel)
     states = finite.every_state((-1, 1), (12,), np.float32)
     weights = np.exp(finite.log_weights(magnet, states))

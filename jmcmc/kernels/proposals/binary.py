@@ -119,7 +119,7 @@ def _as_values(values: Any) -> Values:
     pair = np.asarray(values)
     if pair.shape != (2,) or pair.dtype.kind not in "biuf" or pair[0] == pair[1] or any(pair % 1):
         raise ValueError(
-            f"values must be two different whole numbers, such as (-1, 1), but it is {values!r:.60}."
+            f"values must be two different whole numbers, such as (-1, 1), not {values!r:.60}."
         )
     return int(pair.min()), int(pair.max())
 
