@@ -81,7 +81,7 @@ def refuse_derivative(value: T, token: AnyArray, message: str) -> T:
     if not is_traced(token):
         return value
     leaves, structure = jax.tree.flatten(value)
-    return structure.unflatten(_refuse_p.bind(token, *leaves, message=message))
+    return jax.tree.unflatten(structure, _refuse_p.bind(token, *leaves, message=message))
 
 
 def _refuse_transpose(cotangent: Any, tangent: Any, *, message: str) -> Any:
@@ -117,4 +117,6 @@ def poison_derivative(tree: T, token: AnyArray, message: str) -> T:
         return tree
     leaves, structure = jax.tree.flatten(tree)
     poisoned = iter(_poison(message, list(filter(is_floating, leaves)), token))
-    return structure.unflatten(next(poisoned) if is_floating(leaf) else leaf for leaf in leaves)
+    return jax.tree.unflatten(
+        structure, [next(poisoned) if is_floating(leaf) else leaf for leaf in leaves]
+    )

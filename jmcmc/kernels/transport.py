@@ -11,6 +11,7 @@ from jaxtyping import PyTree
 from jmcmc.adaptation.base import Adaptation, Schedule, Update, Window
 from jmcmc.core.arrays import AnyArray, replace, to_host
 from jmcmc.core.chart import Chart
+from jmcmc.core.module import Module
 from jmcmc.core.staging import stage
 from jmcmc.core.target import LogDensity, Scalar
 from jmcmc.kernels.base import Kernel, State, as_kernel
@@ -29,7 +30,7 @@ class TransportState(NamedTuple):
         return self.latent.logdensity
 
 
-class LatentTarget(NamedTuple):
+class LatentTarget(Module):
     """The target, pulled back through a map."""
 
     logdensity: LogDensity

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from jmcmc.core.arrays import cast_like, matmul, replace, select
+from jmcmc.core.arrays import AnyArray, cast_like, matmul, replace, select
 from jmcmc.core.inputs import as_count, as_key
 from jmcmc.core.target import Scalar
 from jmcmc.kernels.euclidean import Vector
@@ -126,7 +126,7 @@ class CouplingFlow(InvertibleMap):
         fitted = replace(self, shift=coordinates[0] + offsets.mean(0), log_scale=log_scale)
         return select(self.layers.output_weights.any(), self, cast_like(fitted, self))
 
-    def _stack(self, vector: Vector) -> tuple[_Layer, np.ndarray]:
+    def _stack(self, vector: Vector) -> tuple[_Layer, AnyArray]:
         """Each layer splits the coordinates by one bit of their indices, so all pairs get split."""
         num_layers, dimension, _ = self.layers.input_weights.shape
         if len(vector) != dimension:

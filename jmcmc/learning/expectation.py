@@ -107,7 +107,7 @@ def _estimate(
 ) -> tuple[Expectation, dict[str, Array]]:
     """The estimate, and whether it passed each check, by the message for its failure."""
     edges, draws = batch_edges(*logdensities.shape), pooled(draws)
-    evaluate: Callable[[PyTree], Any] = integrand
+    evaluate: Any = integrand
     checks = {}
     if has_controls:
         controls = fit_controls(stop_gradient(integrand), draws, edges)

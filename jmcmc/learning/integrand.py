@@ -37,7 +37,7 @@ class Integrand(NamedTuple):
         """The log density and ``f`` at a draw, which follows any bound that moves."""
         leaves, structure = jax.tree.flatten(draw)
         leaves, log_jacobians = zip(*map(_follow, self.target.supports, leaves), strict=True)
-        position = structure.unflatten(leaves)
+        position = jax.tree.unflatten(structure, leaves)
         return self._logdensity(position) + sum(log_jacobians), self.f(position)
 
     def _logdensity(self, position: PyTree) -> Scalar:
@@ -115,7 +115,7 @@ class Continuous(NamedTuple):
         def logdensity(floats: list[Array]) -> Scalar:
             new = iter(floats)
             merged = (next(new) if is_floating(leaf) else leaf for leaf in leaves)
-            return self.target.logdensity(structure.unflatten(merged))
+            return self.target.logdensity(jax.tree.unflatten(structure, merged))
 
         pairs = zip(self.target.supports, leaves, strict=True)
         conditional = Target(logdensity, [support for support, leaf in pairs if is_floating(leaf)])

@@ -118,9 +118,14 @@ def check_gradient(
 def _carried(draw: PyTree, start: Integrand, end: Integrand) -> PyTree:
     """The position with the same unconstrained coordinates under the moved support."""
     leaves, structure = jax.tree.flatten(draw)
-    return structure.unflatten(
-        new.constrain(old.unconstrain(leaf)).astype(leaf.dtype) if is_floating(leaf) else leaf
-        for old, new, leaf in zip(start.target.supports, end.target.supports, leaves, strict=True)
+    return jax.tree.unflatten(
+        structure,
+        [
+            new.constrain(old.unconstrain(leaf)).astype(leaf.dtype) if is_floating(leaf) else leaf
+            for old, new, leaf in zip(
+                start.target.supports, end.target.supports, leaves, strict=True
+            )
+        ],
     )
 
 

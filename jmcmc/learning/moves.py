@@ -134,7 +134,7 @@ def _proposal_moves(
         if has_density:
             drawn = stop_gradient(drawn)
         is_valid = jnp.isfinite(target(stop_gradient(drawn)) + log_correction)
-        proposed = kernel.init(key, target, select(is_valid, drawn, state.position))
+        proposed: State = kernel.init(key, target, select(is_valid, drawn, state.position))
         if has_density:
             score = log_proposal(drawn, state.position)
             log_correction = log_proposal(state.position, proposed.position) - score

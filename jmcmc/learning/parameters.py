@@ -71,8 +71,8 @@ def _is_tuned(node: Any, is_block: bool = False) -> PyTree:
         return eqx.is_inexact_array(node)
     is_block |= isinstance(node, COMPOSITE)
     children, structure = jax.tree.flatten(node, is_leaf=lambda child: child is not node)
-    return structure.unflatten(
-        None if child is None else _is_tuned(child, is_block) for child in children
+    return jax.tree.unflatten(
+        structure, [None if child is None else _is_tuned(child, is_block) for child in children]
     )
 
 
@@ -111,8 +111,11 @@ def tie(gradient: PyTree) -> PyTree:
 
     def share(proposal: HAS_DENSITY) -> HAS_DENSITY:
         means = [(one + other) / 2 for one, other in zip(*_copies(proposal), strict=True)]
-        draw, logdensity = map(jax.tree.structure, (proposal.draw, proposal.logdensity))
-        return replace(proposal, draw=draw.unflatten(means), logdensity=logdensity.unflatten(means))
+        draw, logdensity = (
+            jax.tree.unflatten(jax.tree.structure(copy), means)
+            for copy in (proposal.draw, proposal.logdensity)
+        )
+        return replace(proposal, draw=draw, logdensity=logdensity)
 
     return _map_nodes(share, HAS_DENSITY, gradient)
 

@@ -15,6 +15,7 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Int, PyTree
 
+from jmcmc.core.arrays import AnyArray
 from jmcmc.core.guard import tangent_only
 from jmcmc.core.target import Scalar
 from jmcmc.learning.integrand import take
@@ -49,7 +50,7 @@ def reweighted_mean(
     first_logdensity, first_values = evaluate(take(draws, 0))
     origin = lax.stop_gradient(first_values)
 
-    def batch_sums(start: Array, stop: Array) -> tuple[Array, PyTree]:
+    def batch_sums(start: AnyArray, stop: AnyArray) -> tuple[Array, PyTree]:
         index = start + jnp.arange(width)
         logdensities, values = jax.vmap(evaluate)(take(draws, jnp.minimum(index, stop - 1)))
         weights = (index < stop) * jnp.exp(tangent_only(logdensities - first_logdensity))

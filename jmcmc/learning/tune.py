@@ -111,11 +111,12 @@ def tune(
         rest, optax.with_extra_args_support(optimizer), objective, num_warmup, num_steps
     )
     inputs = (key, parameters, target, positions)
-    inputs = (stage(descent.run, *inputs), *inputs)
-    parameters, history, densities = run_staged(*lax.stop_gradient(inputs))
+    run = stage(descent.run, *inputs)
+    parameters, history, densities = run_staged(*lax.stop_gradient((run, *inputs)))
     if not is_traced(densities, history):
         _check(to_host(densities), to_host(history))
-    parameters, history = poison_derivative((parameters, history), sensitivity(inputs), _REFUSAL)
+    token = sensitivity(run, inputs)
+    parameters, history = poison_derivative((parameters, history), token, _REFUSAL)
     tuned = eqx.combine(parameters, rest)
     return (tuned if isinstance(kernel, Kernel) else tuned.inner), history
 

@@ -117,9 +117,12 @@ def _has_moving_wall(target: Target, draws: PyTree, is_parameter: tuple[bool, ..
             step = sign * pattern
             return (leaf * (1 + _RELATIVE_NUDGE * step) + absolute * step).astype(leaf.dtype)
 
-        nudged = structure.unflatten(
-            nudge(number, leaf) if is_parameter[number] else leaf
-            for number, leaf in enumerate(leaves)
+        nudged = jax.tree.unflatten(
+            structure,
+            [
+                nudge(number, leaf) if is_parameter[number] else leaf
+                for number, leaf in enumerate(leaves)
+            ],
         )
         is_inside = jnp.isfinite(_logdensities(nudged, walls.origins, walls.outside))
         return has_moved | (walls.is_found & is_inside).any()
@@ -137,7 +140,7 @@ def _factor_jvp(
         return factor, ad.Zero(jax.typeof(factor).to_tangent_aval())
 
     def probe(token: Array, *leaves: Array) -> Array:
-        return _has_moving_wall(*structure.unflatten(leaves), is_parameter)
+        return _has_moving_wall(*jax.tree.unflatten(structure, leaves), is_parameter)
 
     for axes in batch_axes:
         probe = jax.vmap(probe, axes)
