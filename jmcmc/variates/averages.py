@@ -10,6 +10,7 @@ from jax import Array, lax
 from jaxtyping import Bool, Float, PyTree
 
 from jmcmc.core import noise
+from jmcmc.core.arrays import AnyArray
 from jmcmc.core.estimate import Estimate
 from jmcmc.variates.designs import Design
 from jmcmc.variates.integrands import Integrand, OnBox, Weighted
@@ -69,12 +70,14 @@ def _is_sum(node: object) -> bool:
 
 
 class _State(NamedTuple):
+    """Without weights, all fields but the first are ``None``."""
+
     values: PyTree[_Sum]
-    weights: _Sum | None = None
-    squared_weights: Array | None = None
-    top: Float[Array, " tail_size"] | None = None
+    weights: PyTree[_Sum] = None
+    squared_weights: AnyArray = None
+    top: AnyArray = None
     """The largest log weights, falling."""
-    shift: Float[Array, ""] | None = None
+    shift: AnyArray = None
     """The log of the unit in which the sums are kept."""
 
 
@@ -111,9 +114,9 @@ def _merge(old: _State, new: _State) -> _State:
         return _State(jax.tree.map(_Sum.plus, old.values, new.values, is_leaf=_is_sum))
     shift = jnp.maximum(old.shift, new.shift)
     old, new = _in_unit(old, shift), _in_unit(new, shift)
-    sums = jax.tree.map(_Sum.plus, old[:2], new[:2], is_leaf=_is_sum)
+    values, weights = jax.tree.map(_Sum.plus, old[:2], new[:2], is_leaf=_is_sum)
     top = lax.top_k(jnp.concatenate([old.top, new.top]), len(old.top))[0]
-    return _State(*sums, old.squared_weights + new.squared_weights, top, shift)
+    return _State(values, weights, old.squared_weights + new.squared_weights, top, shift)
 
 
 def _accumulate(key: Array, integrand: Integrand, design: Design) -> _State:
@@ -157,7 +160,7 @@ def average(key: Array, integrand: Integrand, design: Design) -> tuple[Estimate,
         results = [_mean_and_error(terms, jnp.asarray(lengths)) for terms in sums]
         if state.shift is not None:
             results = jax.tree.map(lambda leaf: leaf * jnp.exp(state.shift), results)
-    value, stderr = (structure.unflatten(column) for column in zip(*results, strict=True))
+    value, stderr = (jax.tree.unflatten(structure, column) for column in zip(*results, strict=True))
 
     share = max(_MAX_SHARE, 50 / count)
     is_finite = jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(results)]).all()

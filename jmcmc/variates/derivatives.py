@@ -137,13 +137,13 @@ def is_continuous(
         def sweep(change: Array) -> Array:
             return lax.map(partial(evaluate, change, floor), probes, batch_size=batch_size)
 
-        changes = np.float32([-1, -_NUDGE, 0, _NUDGE, 1]) * _PERTURBATION
+        changes = np.array([-1, -_NUDGE, 0, _NUDGE, 1], np.float32) * _PERTURBATION
         before, just_before, now, just_after, after = lax.map(sweep, changes)
         bend = jnp.nan_to_num(abs(before - 2 * now + after), posinf=0)
         suspects = lax.top_k(bend.astype(np.float32), _NUM_SUSPECTS)[1]
         chosen = jax.tree.map(lambda leaf: leaf[suspects], probes)
 
-        def halve(interval: Any, radius: Array) -> tuple[Any, Array]:
+        def halve(interval: Any, radius: Any) -> tuple[Any, Array]:
             centre, left, right = interval
             middle = jax.vmap(evaluate, (0, None, 0))(centre, floor, chosen)
             is_left = abs(middle - left) > abs(right - middle)
@@ -160,4 +160,4 @@ def is_continuous(
         return jnp.any((steps[-1] > steps[-6] / 2) & (steps[-1] > rounding + 2e-4 * smooth))
 
     # A scale parameter needs a relative change, and a location near zero an absolute one.
-    return ~lax.map(has_jump, np.float32([0, 1])).any()
+    return ~lax.map(has_jump, np.arange(2, dtype=np.float32)).any()

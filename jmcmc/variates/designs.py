@@ -82,7 +82,7 @@ class Design(NamedTuple):
         """One point in each cell of a grid, whose axes share out the bits of the point's index."""
         dimension, num_bits = len(points), self.length.bit_length() - 1
         bits = (num_bits + np.arange(dimension)[::-1]) // dimension
-        shifts, sizes = (np.uint32(part)[:, None, None] for part in (bits.cumsum() - bits, 2**bits))
+        shifts, sizes = np.array([bits.cumsum() - bits, 2**bits], np.uint32)[..., None, None]
         index = jnp.uint32(block) * self.width + jnp.arange(self.width, dtype=np.uint32)
         return (((index[:, None] >> shifts) & (sizes - 1)) + points) / sizes.astype(points.dtype)
 

@@ -85,7 +85,7 @@ def _probability(cdf: Staged, lower: Array, upper: Array, closed: str) -> Array:
     is_infinite = jnp.isinf(ends)
     # An infinite end is read at the other one, which keeps NaN out of the derivatives.
     points = jnp.where(is_infinite, jnp.where(is_infinite[::-1], 1, ends[::-1]), ends)
-    steps = np.int32(_CLOSED[closed]).reshape(2, *[1] * (ends.ndim - 1))
+    steps = np.array(_CLOSED[closed], np.int32).reshape(2, *[1] * (ends.ndim - 1))
     points = floats.neighbour(points, -steps) + (points - lax.stop_gradient(points))
     values = jnp.where(is_infinite, ends > 0, jnp.vectorize(cdf)(points).astype(ends.dtype))
     difference = values[1] - values[0]

@@ -193,7 +193,7 @@ def _transform(
 def _span(quantile: Staged, bounds: Float[Array, "2"]) -> Float[Array, "2"]:
     """The levels between which the quantile function stays in the bounds."""
     whole = np.arange(2, dtype=bounds.dtype)
-    targets = floats.neighbour(bounds, np.int32([0, 1]))
+    targets = floats.neighbour(bounds, np.arange(2, dtype=np.int32))
     span = floats.first_reaching(jax.vmap(_constant(quantile)), targets, *whole)
     is_cut = jnp.isfinite(bounds) & (span > np.finfo(bounds.dtype).tiny) & (span < 1)
     uncut = jnp.where(jnp.isfinite(bounds), jnp.round(span), whole)

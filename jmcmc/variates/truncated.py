@@ -50,17 +50,18 @@ class Truncated(eqx.Module):
         return jax.vmap(self.function)(points).astype(points.dtype)
 
     def __call__(self, points: Float[Array, " n"]) -> Float[Array, " n"]:
-        if (panels := self.panels) is None:
+        panels, is_integrated = self.panels, self.is_integrated
+        if panels is None or is_integrated is None:
             return self._rescaled(points)
 
         def either() -> Array:
             # Stand-in ends keep the derivative of the unused quotient finite.
-            ends = jnp.where(self.is_integrated, np.arange(2, dtype=points.dtype), self.ends)
+            ends = jnp.where(is_integrated, np.arange(2, dtype=points.dtype), self.ends)
             rescaled = replace(self, ends=ends)._rescaled(points)
             integrated = tails.share_below(self.given, panels, points)
-            return jnp.where(self.is_integrated, integrated, rescaled)
+            return jnp.where(is_integrated, integrated, rescaled)
 
-        return lax.cond(any_in_batch(self.is_integrated), either, lambda: self._rescaled(points))
+        return lax.cond(any_in_batch(is_integrated), either, lambda: self._rescaled(points))
 
     def _rescaled(self, points: Array) -> Array:
         values, (start, stop) = self.given(points), self.ends
@@ -111,7 +112,7 @@ def _truncate(function: Staged, form: Form, bounds: Array) -> Truncated:
     limits = np.array(_LIMITS[form], bounds.dtype)
     cdf = Truncated(function, form, bounds, jnp.asarray(limits))
     before, lower, upper = cdf.given(
-        floats.neighbour(bounds[np.array([0, 0, 1])], np.int32([-1, 0, 0]))
+        floats.neighbour(bounds[np.array([0, 0, 1])], np.array([-1, 0, 0], np.int32))
     )
     # The value before the lower bound keeps an atom there, unless the formula ends at the bound.
     is_defined = (before >= limits.min()) & (before <= limits.max())

@@ -34,7 +34,7 @@ def test_search_keeps_a_rare_event_after_a_common_one():
         np.uint32(column) for column in zip(*(divmod(b, 2**32) for b in bits), strict=True)
     )
     found = jax.jit(categorical._search)(
-        jax.jit(categorical._running_sums)(np.float32([1, 1e-10, 1])), words
+        jax.jit(categorical.running_sums)(np.float32([1, 1e-10, 1])), words
     )
     np.testing.assert_array_equal(found, [0, 1, 1, 2])
 
