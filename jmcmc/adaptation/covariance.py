@@ -90,10 +90,13 @@ class CovarianceAdaptation(Adaptation):
             growth, mixing = xp.sqrt((draws**2).sum(0) + 1 - trust), old.mixing
             log_change = xp.log(growth).max()
 
-        preconditioner = Preconditioner(log_unit + xp.log(growth), mixing)
+        # A step below the resolution of its coordinate leaves no trace, and must grow.
+        has_moved = (draws != 0).any(0)
+        preconditioner = Preconditioner(log_unit + xp.where(has_moved, xp.log(growth), 3), mixing)
+        log_change = xp.where(has_moved.all(), log_change, 3)
         retuned = replace(kernel, preconditioner=preconditioner, log_step_size=log_best_step)
         retuned = cast_like(retuned, kernel)
-        is_usable = (draws != 0).any()
+        is_usable = has_moved.any()
         for leaf in jax.tree.leaves(retuned):
             is_usable &= xp.isfinite(leaf).all()
         return Update(

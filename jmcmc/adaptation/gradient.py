@@ -160,6 +160,8 @@ class GradientAdaptation(Adaptation):
         correlation = lag_one_correlation(window, window.observations.coordinates)
         xp = namespace(window)
         num_steps = xp.maximum(xp.exp(kernel.log_num_steps), 1)
+        # Between walls the chains only diffuse, too slowly for so short a window to measure.
+        correlation = xp.where(_walls(window) > 0.5, 1, correlation)
         return length.transitions_to_forget(correlation, num_steps, xp.exp(kernel.log_step_size))
 
     def _retuned(

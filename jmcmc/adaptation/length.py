@@ -9,7 +9,9 @@ MAX_STEPS = 1024
 """In one trajectory. Further trajectories are added to a draw only within this total."""
 
 _MAX_TRANSITIONS_PER_DRAW = 32
-_CORRELATION_BETWEEN_DRAWS = 0.25
+# Between draws: the first if it is affordable, and otherwise the second, which passes the checks.
+_CORRELATIONS = (0.25, 0.6)
+_AFFORDABLE_STEPS = 128
 _CHEAP_NUM_STEPS = 16
 
 
@@ -42,7 +44,8 @@ def transitions_to_forget(
     """Transitions after which the slowest coordinate is nearly independent of its past."""
     xp = namespace(correlation, num_steps)
     slowest = xp.clip(xp.where(xp.isnan(correlation), 0, abs(correlation)).max(), 0.01, 0.999)
-    needed = xp.round(math.log(_CORRELATION_BETWEEN_DRAWS) / xp.log(slowest))
+    wanted, least = (xp.round(math.log(goal) / xp.log(slowest)) for goal in _CORRELATIONS)
+    needed = xp.maximum(xp.minimum(wanted, _AFFORDABLE_STEPS // num_steps), least)
     # Further short trajectories cost less than the rest of a call. They cover for rejections, and
     # for the slow tails that a wide target has. Only the very shortest need no cover.
     cover = xp.clip(xp.round(num_steps * step_size), 2, 8)

@@ -42,7 +42,7 @@ class Health(NamedTuple):
     """Likewise. Only for many chains."""
     ess: Worst
     spread_ess: Worst
-    """Of squared deviations."""
+    """Of squared deviations, counted in draws from a normal distribution."""
     resolution: Worst
     """The standard deviation, in units of the gap between neighbouring floats."""
     divergence_rate: AnyArray
@@ -171,6 +171,10 @@ def _statistics(block: list[tuple], has_halves: bool) -> _Columns:
         order = xp.argsort(xp.where(is_tied, bounded[..., 0], landmarks), axis=1)
         nested_rhat = _nested_rhat(both, xp.concatenate([order, order]))
     ess, spread_ess = _batch_means_ess(both).reshape(2, -1)
+    # A long tail makes the spread harder to know. The cap spares targets that have no variance.
+    squares = standard**2
+    kurtosis = (squares**2).mean((1, 2)) / squares.mean((1, 2)) ** 2
+    spread_ess /= xp.clip((kurtosis - 1) / 2, 1, 3)
     return _Columns(
         xp.fmax(*rhat.reshape(2, -1)),
         xp.fmax(*nested_rhat.reshape(2, -1)),

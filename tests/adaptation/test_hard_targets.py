@@ -14,7 +14,7 @@ NUM_RUNS, LEAST_RIGHT = 5, 3
 SLOW = (hard_targets.ill_conditioned, hard_targets.long_correlation)
 
 
-def verdicts(case, num_runs=NUM_RUNS, num_chains=4, **options):
+def verdicts(case, num_runs=NUM_RUNS, num_chains=4, may_warn=False, **options):
     for seed in range(num_runs):
         with warnings.catch_warnings(action="ignore", category=jmcmc.SamplingWarning):
             samples = jmcmc.sample(
@@ -28,12 +28,13 @@ def verdicts(case, num_runs=NUM_RUNS, num_chains=4, **options):
             )
         is_right = case.is_right(samples.draws)
         assert is_right or not samples.ok, "A wrong run passed its checks."
-        yield is_right and bool(samples.ok)
+        yield is_right and (may_warn or bool(samples.ok))
 
 
 @pytest.mark.parametrize("build", [one for one in hard_targets.MUST_BE_RIGHT if one not in SLOW])
 def test_hard_targets_come_out_right(build):
-    assert sum(verdicts(build(np.random.default_rng(0)))) >= LEAST_RIGHT
+    may_warn = build is hard_targets.cauchy  # It has no spread that a check could vouch for.
+    assert sum(verdicts(build(np.random.default_rng(0)), may_warn=may_warn)) >= LEAST_RIGHT
 
 
 @pytest.mark.parametrize("build", SLOW)
