@@ -28,6 +28,11 @@ def as_draws(draws: PyTree) -> PyTree:
 
     def convert(path: tuple, leaf: Any) -> AnyArray:
         name = "draws" + jax.tree_util.keystr(path)
+        if hasattr(leaf, "columns"):
+            raise TypeError(
+                f"{name} is a table, whose rows would be taken for chains. For one chain, pass "
+                "{name: column.to_numpy()[None] for name, column in table.items()}."
+            )
         if not isinstance(leaf, jax.Array):
             leaf = jnp.asarray(leaf) if is_traced(leaf) else np.asarray(leaf)
         if is_key(leaf) or not (leaf.dtype.kind in "biu" or is_floating(leaf)):
@@ -40,7 +45,7 @@ def as_draws(draws: PyTree) -> PyTree:
         shapes.setdefault(leaf.shape[:2], name)
         return leaf
 
-    draws = jax.tree.map_with_path(convert, draws, is_leaf=is_number_list)
+    draws = jax.tree.map_with_path(convert, draws, is_leaf=_is_one_array)
     if len(shapes) != 1:
         found = " and ".join(f"{name} has {shape}" for shape, name in shapes.items())
         raise ValueError(
@@ -48,6 +53,13 @@ def as_draws(draws: PyTree) -> PyTree:
             f"{found or 'it is empty'}."
         )
     return draws
+
+
+def _is_one_array(node: Any) -> bool:
+    """Nested lists of numbers, or a list of scalar chains."""
+    if not isinstance(node, list) or not node:
+        return False
+    return is_number_list(node) or all(getattr(chain, "ndim", 0) == 1 for chain in node)
 
 
 def map_scalars(statistic: Statistic, draws: PyTree, *options: Any) -> PyTree:

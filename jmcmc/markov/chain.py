@@ -1,6 +1,7 @@
 """The forms of a chain: what users pass, and the weighted graph that algorithms see."""
 
-from abc import abstractmethod
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
 from typing import Any
 
 import equinox as eqx
@@ -11,7 +12,7 @@ from jaxtyping import Bool, Float, Int
 
 from jmcmc.core.arrays import AnyArray, is_traced, matmul, namespace, replace, to_host
 from jmcmc.core.inputs import as_count, as_float_array
-from jmcmc.markov import lanes
+from jmcmc.markov import labels, lanes
 
 PerState = Float[AnyArray, " n"]
 PerEdge = Float[AnyArray, "..."]
@@ -67,14 +68,14 @@ def as_matrix(name: str, matrix: Any) -> Any:
     """A ``Sparse`` or a square floating array."""
     if isinstance(matrix, Sparse):
         return matrix
-    if not is_scipy(matrix):
-        matrix = as_entries(name, matrix)
-    shape = matrix.shape
+    array = matrix if is_scipy(matrix) else as_entries(name, matrix)
+    shape = array.shape
     if len(shape) != 2 or shape[0] != shape[1] or shape[0] == 0:
         remedy = " For a batch of chains use jax.vmap." if len(shape) > 2 else ""
         raise ValueError(f"{name} must be a square matrix, but it has shape {shape}.{remedy}")
     if not is_scipy(matrix):
-        return matrix
+        labels.require_aligned_axes(name, matrix)
+        return array
     entries = matrix.tocoo(copy=False)
     return Sparse(entries.row, entries.col, as_entries(name, entries.data), shape[0])
 
@@ -102,7 +103,8 @@ def as_states(name: str, value: Any, num_states: int) -> Int[AnyArray, "..."]:
     states = jnp.asarray(value) if is_traced(value) else np.asarray(value)
     if states.dtype.kind not in "iu" and states.size:
         raise TypeError(
-            f"{name} must hold integers that index states, but its dtype is {states.dtype}."
+            f"{name} must hold integers that index states, but its dtype is {states.dtype}. "
+            "Number the states from 0, as np.unique(labels, return_inverse=True) does."
         )
     if not is_traced(states) and states.size and (states.min() < 0 or states.max() >= num_states):
         outside = states.min() if states.min() < 0 else states.max()
@@ -117,14 +119,16 @@ def are_states(states: AnyArray, num_states: int) -> Bool[AnyArray, "..."]:
 USE_FLOAT64 = 'Use float64 inputs, after jax.config.update("jax_enable_x64", True).'
 
 
-class Chain(eqx.Module):
+# Plain dataclasses: building and reading a module would take longer than solving a small chain.
+@dataclass(frozen=True, eq=False)
+class Chain(ABC):
     """A weighted graph. Off its diagonal, a transition matrix is a generator like any other."""
 
     values: PerEdge
     is_valid: Bool[AnyArray, ""]
     """False for bad input that could not be seen, and so raised no error."""
-    num_states: int = eqx.field(static=True)
-    is_continuous: bool = eqx.field(static=True)
+    num_states: int = field(metadata={"static": True})
+    is_continuous: bool = field(metadata={"static": True})
 
     @abstractmethod
     def at_source(self, per_state: AnyArray) -> AnyArray: ...
@@ -197,6 +201,8 @@ class Chain(eqx.Module):
         return Rates(self.matrix()) if self.is_continuous else self.matrix()
 
 
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
 class DenseChain(Chain):
     def at_source(self, per_state: AnyArray) -> AnyArray:
         return per_state[:, None]
@@ -215,8 +221,7 @@ class DenseChain(Chain):
 
     @property
     def diagonal(self) -> PerState:
-        size = self.num_states
-        return self.values.reshape(size * size, *self.values.shape[2:])[:: size + 1]
+        return lanes.diagonal(self.values)
 
     @property
     def is_loop(self) -> AnyArray:
@@ -237,6 +242,8 @@ class DenseChain(Chain):
         return self.values
 
 
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
 class SparseChain(Chain):
     rows: Int[AnyArray, " entries"]
     cols: Int[AnyArray, " entries"]

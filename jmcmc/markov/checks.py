@@ -9,6 +9,7 @@ from jaxtyping import Bool
 
 from jmcmc.core.arrays import AnyArray, is_traced, namespace, replace, to_host
 from jmcmc.core.inputs import as_array, as_float_array
+from jmcmc.markov import labels
 from jmcmc.markov.chain import (
     USE_FLOAT64,
     Chain,
@@ -25,9 +26,12 @@ SUM_TOLERANCE = 5e-5
 MAX_DENSE_STATES = 16_384
 
 
-def read(P: Any, name: str = "P") -> Chain:
-    """A checked chain."""
-    return checked(as_chain(P, name), name)
+def read(P: Any, name: str = "P", **companions: Any) -> Chain:
+    """A checked chain. ``companions`` are the other arguments that refer to its states."""
+    chain = checked(as_chain(P, name), name)
+    for argument, value in companions.items():
+        labels.require_aligned(argument, value, P, chain.num_states)
+    return chain
 
 
 def checked(chain: Chain, name: str = "P") -> Chain:
@@ -140,6 +144,11 @@ def read_target(target: Any, chain: Chain) -> tuple[Mask, Bool[AnyArray, ""]]:
         mask, is_valid = (
             jnp.zeros(size, bool).at[indices].set(True),
             are_states(indices, size).all(),
+        )
+    elif indices.shape == (size,) and indices.max() <= 1 < size - 1:
+        raise ValueError(
+            "target holds a 0 or 1 for each state, but integers are read as indices. For a mask, "
+            "pass np.asarray(target, bool)."
         )
     else:
         mask, is_valid = np.bincount(indices.ravel(), minlength=size) > 0, np.True_

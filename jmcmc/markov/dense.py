@@ -4,9 +4,10 @@ Derivatives need the differences h[j] − h[i] of a solution, which inside a wel
 itself. They are therefore never found by subtracting: back substitution runs on the differences.
 """
 
+from collections.abc import Callable
 from functools import partial, reduce
+from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -16,32 +17,28 @@ from jmcmc.core.arrays import any_in_batch, computed_once, replace, spoil
 from jmcmc.markov import checks, gth, wide
 from jmcmc.markov.chain import Chain, Mask, PerEdge, PerState
 from jmcmc.markov.gth import Square, Vector
-from jmcmc.markov.lanes import batch_last, index_like, loop, put, take, total
+from jmcmc.markov.lanes import batch_last, diagonal, index_like, loop, put, take, total
 
 _SMALL = 16
 # An anchor this much less likely than the likeliest state costs derivatives that many digits.
 _LEAST_ANCHOR_SHARE = 1e-2
 
 
-class DenseSolver(eqx.Module):
-    """The system of ``linear.Solver``, factorised."""
+class _Factors(NamedTuple):
+    """The system of ``linear.Solver``, factorised. A small one may have a trailing batch axis."""
 
     factor: Square
     is_stopped: Mask
-    is_sound: Bool[Array, ""]
+    is_sound: Bool[Array, "*batch"]
 
     @classmethod
-    def of(cls, chain: Chain, is_stopped: Mask) -> "DenseSolver":
-        return cls.checked(_factorise(chain, is_stopped), is_stopped)
-
-    @classmethod
-    def checked(cls, factor: Square, is_stopped: Mask) -> "DenseSolver":
+    def checked(cls, factor: Square, is_stopped: Mask) -> "_Factors":
         """A rate lost to underflow matters only if the chain runs long enough to have used it."""
         factor = jnp.where(is_stopped[:, None], 0, factor)
-        pivots, limits = jnp.diagonal(factor), np.finfo(factor.dtype)
+        pivots, limits = diagonal(factor), np.finfo(factor.dtype)
         duration = _upper(factor, _lower(factor, jnp.maximum(pivots, 1)))
         is_sound = (duration < limits.eps / limits.tiny) & ((pivots == 0) == is_stopped)
-        return cls(factor, is_stopped, is_sound.all())
+        return cls(factor, is_stopped, total(is_sound, jnp.logical_and))
 
     def potential(self, source: Float[Array, "n *k"]) -> Float[Array, "n *k"]:
         return spoil(_upper(self.factor, _lower(self.factor, source)), self.is_sound)
@@ -49,17 +46,53 @@ class DenseSolver(eqx.Module):
     def potential_and_differences(self, source: PerState) -> tuple[PerState, PerEdge]:
         gains = spoil(_lower(self.factor, source), self.is_sound)
         leads = _leads(self._jumps(), gains)
-        return leads[:-1, -1], leads[:-1, :-1].T - leads[:-1, :-1]
+        return leads[:-1, -1], leads[:-1, :-1].swapaxes(0, 1) - leads[:-1, :-1]
 
     def occupation(self, source: PerState, flux: PerEdge) -> PerState:
-        pairs = jnp.pad(jnp.concatenate([-flux, source[:, None]], 1), ((0, 1), (0, 0)))
+        pairs = jnp.concatenate([-flux, source[:, None]], 1)
+        pairs = jnp.concatenate([pairs, jnp.zeros_like(pairs[:1])])
         return spoil(_lower_transposed(self.factor, _reroute(self._jumps(), pairs)), self.is_sound)
 
     def _jumps(self) -> Float[Array, "n n+1"]:
         """Where each state is first seen among later ones. The last column is the sink."""
         to_sink = _lower(self.factor, self.is_stopped.astype(self.factor.dtype))
-        later = jnp.triu(jnp.pad(self.factor, ((0, 0), (0, 1))), 1)
-        return jnp.where(jnp.arange(len(later) + 1) == len(later), to_sink[:, None], later)
+        later = jnp.where(index_like(self.factor) < index_like(to_sink), self.factor, 0)
+        return jnp.concatenate([later, to_sink[:, None]], 1)
+
+
+class _SmallSolver(NamedTuple):
+    """Factorises anew in each solve: a batch then stays in cache, and stores no factors."""
+
+    values: Square
+    is_stopped: Mask
+
+    @property
+    def is_sound(self) -> Bool[Array, ""]:
+        return _factors(*self).is_sound
+
+    def potential(self, source: Float[Array, "n *k"]) -> Float[Array, "n *k"]:
+        if source.ndim > 1:
+            return _factors(*self).potential(source)
+        return self._solve(_Factors.potential, source)
+
+    def potential_and_differences(self, source: PerState) -> tuple[PerState, PerEdge]:
+        return self._solve(_Factors.potential_and_differences, source)
+
+    def occupation(self, source: PerState, flux: PerEdge) -> PerState:
+        return self._solve(_Factors.occupation, source, flux)
+
+    def _solve(self, method: Callable[..., Any], *sources: Array) -> Any:
+        def kernel(values: Square, is_stopped: Mask, *sources: Array) -> Any:
+            return method(_factors(values, is_stopped), *sources)
+
+        return batch_last(kernel, _SMALL)(*self, *sources)
+
+
+DenseSolver = _Factors | _SmallSolver
+
+
+def solver_of(chain: Chain, is_stopped: Mask) -> DenseSolver:
+    return (_SmallSolver if chain.num_states <= _SMALL else _factors)(chain.values, is_stopped)
 
 
 def stationary(chain: Chain) -> PerState:
@@ -81,25 +114,29 @@ def attempt(chain: Chain) -> tuple[PerState, Bool[Array, ""], Bool[Array, ""]]:
 
 def stationary_and_solver(chain: Chain) -> tuple[PerState, DenseSolver]:
     """Also a solver stopped at a likely state, which takes a second pass if the last is not."""
+    if chain.num_states <= _SMALL:
+        mass = stationary(chain)
+        return mass, _SmallSolver(chain.values, chain.states == mass.argmax())
+    chain = checks.checked(chain)
 
     def is_unsettled(carry: tuple[Array, ...]) -> Array:
         passes, factor, mass, _ = carry
-        anchor_mass = jnp.where(jnp.diagonal(factor) == 0, mass, 0).max()
+        anchor_mass = jnp.where(diagonal(factor) == 0, mass, 0).max()
         is_unlikely = any_in_batch(anchor_mass < _LEAST_ANCHOR_SHARE * mass.max())
         return (passes == 0) | ((passes == 1) & is_unlikely)
 
     def run(carry: tuple[Array, ...]) -> tuple[Array, ...]:
         passes, _, mass, is_exact = carry
-        factor = _factorise(chain, (passes > 0) & (chain.states == mass.argmax()))
+        factor = _factorise(chain.values, (passes > 0) & (chain.states == mass.argmax()))
         kept = lax.cond(passes > 0, lambda: (mass, is_exact), lambda: gth.back_substitute(factor))
         return passes + 1, factor, *kept
 
     # A loop, so that the factorisation is compiled once.
     start: tuple[Array, ...] = (jnp.int32(0), chain.values, chain.values[0], jnp.bool(False))
     _, factor, mass, is_exact = lax.while_loop(is_unsettled, run, start)
-    mass = _rescued(chain, mass, is_exact)
-    anchor = jnp.where(jnp.diagonal(factor) == 0, mass, -1).argmax()
-    return mass, DenseSolver.checked(factor, chain.states == anchor)
+    mass = spoil(_rescued(chain, mass, is_exact), chain.is_valid)
+    anchor = jnp.where(diagonal(factor) == 0, mass, -1).argmax()
+    return mass, _Factors.checked(factor, chain.states == anchor)
 
 
 def _rescued(chain: Chain, mass: PerState, is_exact: Array) -> PerState:
@@ -109,15 +146,19 @@ def _rescued(chain: Chain, mass: PerState, is_exact: Array) -> PerState:
     return lax.cond(any_in_batch(chain.is_valid & ~is_exact), rescue, lambda: mass)
 
 
-def _factorise(chain: Chain, is_stopped: Mask) -> Square:
-    return gth.factorise(jnp.where(is_stopped[:, None], 0, chain.values))
+def _factorise(values: Square, is_stopped: Mask) -> Square:
+    return gth.factorise(jnp.where(is_stopped[:, None], 0, values))
+
+
+def _factors(values: Square, is_stopped: Mask) -> _Factors:
+    return _Factors.checked(_factorise(values, is_stopped), is_stopped)
 
 
 def _substitute(factor: Square, source: Array, *, lower: bool, transposed: bool = False) -> Array:
     """Solve with one triangle of a factor."""
-    if len(factor) <= _SMALL and source.ndim == 1:  # A batch of BLAS calls would be slower.
+    if len(factor) <= _SMALL and source.ndim < factor.ndim:  # BLAS is slower on a batch.
         kernel = partial(_substitute_small, has_pivots=lower, reverse=lower == transposed)
-        return batch_last(kernel, _SMALL)(factor if transposed else factor.T, source)
+        return batch_last(kernel, _SMALL)(factor if transposed else factor.swapaxes(0, 1), source)
     # To BLAS, which is column-major, the transposed factor needs no copy.
     return lax.linalg.triangular_solve(
         gth.triangles(factor).T,

@@ -18,7 +18,7 @@ def poisson(P: Any, f: Any) -> Float[Array, " n"]:
 
     ``f`` holds one value for each state, or is a function of the state.
     """
-    chain = checks.read(P)
+    chain = checks.read(P, f=f)
     return settled(_poisson(chain, checks.read_function(f, chain)), chain)
 
 
@@ -28,7 +28,7 @@ def asymptotic_variance(P: Any, f: Any) -> Float[Array, ""]:
     ``f`` holds one value for each state, or is a function of the state. Dividing by the variance
     of ``f`` under π gives its integrated autocorrelation time.
     """
-    chain = checks.read(P)
+    chain = checks.read(P, f=f)
     return settled(_asymptotic_variance(chain, checks.read_function(f, chain)), chain)
 
 

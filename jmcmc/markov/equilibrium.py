@@ -101,14 +101,16 @@ def settled(result: Array, chain: Chain) -> Array:
 
 
 def equilibrium(chain: Chain) -> Equilibrium:
-    """For a chain with one closed class. The mass is differentiable."""
+    """For a chain with one closed class, which is checked here. The mass is differentiable."""
     fixed = lax.stop_gradient(chain)
     if isinstance(chain, SparseChain):
+        fixed = checks.checked(fixed)
         mass, anchor = _sparse(fixed, True)
+        mass = spoil(mass, fixed.is_valid)
         solver = linear.solver_of(fixed, chain.states == anchor)
     else:
         mass, solver = dense.stationary_and_solver(fixed)
-    return attached(chain, Equilibrium(spoil(mass, chain.is_valid), solver))
+    return attached(chain, Equilibrium(mass, solver))
 
 
 def attached(chain: Chain, known: Equilibrium) -> Equilibrium:
@@ -192,7 +194,7 @@ def _stationary_with_rule(chain: Chain) -> PerState:
 
 @_stationary_with_rule.defjvp
 def _stationary_jvp(primals: tuple, tangents: tuple) -> tuple[PerState, PerState]:
-    return jax.jvp(lambda chain: equilibrium(checks.checked(chain)).mass, primals, tangents)
+    return jax.jvp(lambda chain: equilibrium(chain).mass, primals, tangents)
 
 
 _stationary = jax.jit(_stationary_with_rule)

@@ -63,10 +63,18 @@ def _moves(paths: Any, size: int) -> tuple[AnyArray, AnyArray, AnyArray]:
         xp = namespace(times)
         waits = times[..., 1:] - xp.where(times < np.inf, times, 0)[..., :-1]
         return *_moves(paths.states, size)[:2], waits.ravel()
+    if hasattr(paths, "columns"):
+        raise TypeError(
+            "A table's rows could be paths or times. Pass one column, a list of columns, or an "
+            "array with time as the last axis."
+        )
     is_ragged = isinstance(paths, list | tuple) and len(paths) > 0 and np.ndim(paths[0]) > 0
     parts = [as_states("paths", path, size) for path in (paths if is_ragged else [paths])]
-    if any(part.ndim == 0 for part in parts):
-        raise ValueError("paths must hold sequences of states, but it holds a single state.")
+    if any(part.ndim == 0 for part in parts) or all(part.shape[-1] == 1 for part in parts):
+        raise ValueError(
+            "paths must hold sequences of states, with time as the last axis, but it holds only "
+            "single states. For one path in a column, pass np.ravel(paths)."
+        )
     xp = namespace(parts)
     sources = xp.concatenate([part[..., :-1].ravel() for part in parts])
     return sources, xp.concatenate([part[..., 1:].ravel() for part in parts]), None

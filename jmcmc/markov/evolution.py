@@ -27,7 +27,7 @@ def distribution(P: Any, initial: Any, steps: Any) -> Float[Array, "*steps n"]:
 
     ``initial`` is a state or a distribution. An array of ``steps`` gives one row for each.
     """
-    chain = checks.read(P)
+    chain = checks.read(P, initial=initial)
     return evolve(chain, checks.read_initial("initial", initial, chain), steps)
 
 

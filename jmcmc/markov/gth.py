@@ -29,7 +29,7 @@ def factorise(weights: Square) -> Square:
     size = len(weights)
     tile_sizes, padded_size = _plan(size)
     padded = jnp.pad(weights, (0, padded_size - size))  # Isolated states, cut off again below.
-    return _eliminate(padded, jnp.zeros(padded_size, weights.dtype), tile_sizes)[:size, :size]
+    return _eliminate(padded, jnp.zeros_like(padded[0]), tile_sizes)[:size, :size]
 
 
 def stationary(weights: Square) -> tuple[Vector, Bool[Array, ""]]:

@@ -20,7 +20,7 @@ def metropolis(log_weights: Any, proposal: Any) -> Any:
     The weights need not be normalised, and −inf excludes a state. The result has the form of
     ``proposal``, dense, sparse or ``Rates``, and is differentiable in both arguments.
     """
-    chain = checks.read(proposal, "proposal")
+    chain = checks.read(proposal, "proposal", log_weights=log_weights)
     log_weights = checks.read_vector("log_weights", log_weights, chain)
     if not is_traced(log_weights) and not np.isfinite(largest := to_host(log_weights).max()):
         raise ValueError(

@@ -15,7 +15,7 @@ from jmcmc.markov.equilibrium import class_masses, closed_members
 
 def hitting_probabilities(P: Any, target: Any) -> Float[Array, " n"]:
     """From each state, the probability of ever being in ``target``: indices or a boolean mask."""
-    chain = checks.read(P)
+    chain = checks.read(P, target=target)
     return checks.solved(_hitting_probabilities(chain, *checks.read_target(target, chain)), chain)
 
 
@@ -24,7 +24,7 @@ def hitting_times(P: Any, target: Any) -> Float[Array, " n"]:
 
     It is 0 within the target, and infinite wherever the target may never be reached.
     """
-    chain = checks.read(P)
+    chain = checks.read(P, target=target)
     return checks.solved(_hitting_times(chain, *checks.read_target(target, chain)), chain)
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from jmcmc.core.arrays import computed_once, is_floating
+from jmcmc.core.staging import shape_of
 
 _ENTRIES_IN_CACHE = 5632
 _VECTOR_WIDTH = 8
@@ -39,8 +40,8 @@ def batch_last(kernel: Callable[..., Any], max_size: int) -> Callable[..., Any]:
             return jax.tree.map(lambda result: jnp.moveaxis(result, -1, 0), results)
 
         store = functools.partial(lax.dynamic_update_slice_in_dim, axis=0)
-        shapes = jax.eval_shape(jax.vmap(kernel), *batches)
-        empty = jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), shapes)
+        shapes = jax.eval_shape(kernel, *shape_of(batches, leading_axes=1))
+        empty = jax.tree.map(lambda like: jnp.zeros((size, *like.shape), like.dtype), shapes)
         return lax.fori_loop(0, -(-size // width), run, empty) if size else empty
 
     single, batched = (jax.custom_batching.custom_vmap(call) for call in (kernel, in_chunks))
@@ -71,6 +72,11 @@ def total(array: Array, combine: Any = jnp.add, axis: int = 0) -> Array:
         return combine.reduce(array, axis)
     result = functools.reduce(combine, jnp.unstack(array, axis=axis))
     return computed_once(result) if is_floating(result) else result
+
+
+def diagonal(square: Array) -> Array:
+    size = len(square)
+    return square.reshape(size * size, *square.shape[2:])[:: size + 1]
 
 
 def take(array: Array, index: Array, axis: int = 0) -> Array:

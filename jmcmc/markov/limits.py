@@ -29,7 +29,7 @@ def limiting(P: Any, initial: Any, *, time_average: bool = False) -> Float[Array
     A periodic chain that keeps cycling has no limit, and is refused. With ``time_average`` the
     result is the long-run share of time in each state, which always exists.
     """
-    chain = checks.read(P)
+    chain = checks.read(P, initial=initial)
     initial = checks.read_initial("initial", initial, chain)
     classes = graph.find_classes(chain)
     if not is_traced(classes, initial) and classes.is_closed_root.sum() == 1:

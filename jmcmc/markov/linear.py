@@ -16,8 +16,8 @@ from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Float
 
+from jmcmc.markov import dense
 from jmcmc.markov.chain import Chain, Mask, PerEdge, PerState, SparseChain
-from jmcmc.markov.dense import DenseSolver
 from jmcmc.markov.sparse.bridge import SparseSolver
 
 Pair = tuple[PerState, PerEdge]
@@ -41,8 +41,8 @@ class Solver(Protocol):
 
 def solver_of(chain: Chain, is_stopped: Mask) -> Solver:
     """Every free state must be able to reach a stopped one."""
-    kind = SparseSolver if isinstance(chain, SparseChain) else DenseSolver
-    return kind.of(lax.stop_gradient(chain), is_stopped)
+    build = SparseSolver.of if isinstance(chain, SparseChain) else dense.solver_of
+    return build(lax.stop_gradient(chain), is_stopped)
 
 
 @jax.custom_jvp

@@ -28,7 +28,7 @@ _MAX_STATES = 4_096
 
 def total_variation(P: Any, initial: Any, steps: Any) -> Float[Array, "*steps"]:
     """The distance of ``distribution(P, initial, steps)`` from the stationary distribution."""
-    chain = checks.read(P)
+    chain = checks.read(P, initial=initial)
     initial = checks.read_initial("initial", initial, chain)
     return _distance(evolve(chain, initial, steps), stationary_of(chain))
 

@@ -1,5 +1,6 @@
 """Simulating paths of a chain."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,9 +18,16 @@ from jmcmc.markov import checks
 from jmcmc.markov.chain import Chain, SparseChain, are_states, as_states
 from jmcmc.variates import alias
 
-Mover = Callable[[Array, alias.Words], Array]
-
 _DRAWS_AT_ONCE, _PATHS_AT_ONCE = 2**15, 2**9
+# Beyond this a lone path waits for memory, and a branch lets the CPU fetch ahead.
+_STATES_IN_CACHE = 200
+
+
+class _Mover(NamedTuple):
+    move: Callable[[Array, Any], Array]
+    """The next state, given the present one and what ``prepare`` made of 64 random bits."""
+    prepare: Callable[[alias.Words], Any] = tuple
+    """The part of a move that needs no state, and so is done for many steps at once."""
 
 
 class JumpPath(NamedTuple):
@@ -39,7 +47,8 @@ def simulate(key: Any, P: Any, start: Any, num_steps: int) -> Any:
     from. For ``Rates`` the steps are jumps, and the result is a ``JumpPath``. A path of a bad
     traced chain or start is all −1.
     """
-    key, chain, num_steps = as_key(key), checks.read(P), as_count("num_steps", num_steps, 0)
+    key, chain = as_key(key), checks.read(P, start=start)
+    num_steps = as_count("num_steps", num_steps, 0)
     start = as_array("start", start)
     if is_floating(start) and start.ndim:
         start = checks.read_initial("start", start, chain)
@@ -73,7 +82,8 @@ def _simulate(key: Array, chain: Chain, start: Array, num_steps: int) -> Any:
         start = alias.draw(alias.build(start), noise.threefry(seed, 0, 0)).astype(np.int32)
     is_valid &= are_states(start, chain.num_states)
     lanes = jnp.arange(start.size, dtype=np.uint32).reshape(start.shape)
-    states = _walk(_mover(chain), seed, start.ravel(), is_valid.ravel(), num_steps)
+    mover = _mover(chain, is_lone=start.size == 1)
+    states = _walk(mover, seed, start.ravel(), is_valid.ravel(), num_steps)
     states = states.reshape(*start.shape, num_steps + 1)
     if not chain.is_continuous:
         return states
@@ -84,17 +94,17 @@ def _simulate(key: Array, chain: Chain, start: Array, num_steps: int) -> Any:
     return JumpPath(states, spoil(times, is_valid[..., None]))
 
 
-def _walk(move: Mover, seed: Array, start: Array, is_valid: Array, num_steps: int) -> Array:
+def _walk(mover: _Mover, seed: Array, start: Array, is_valid: Array, num_steps: int) -> Array:
     """Fill the paths one tile at a time, so that its random numbers stay in cache."""
-    width = min(len(start), _PATHS_AT_ONCE)
-    length = min(num_steps, _DRAWS_AT_ONCE // max(1, width))
     paths = jnp.broadcast_to(jnp.where(is_valid, start, -1)[:, None], (len(start), num_steps + 1))
-    if not width or not length:
+    if not len(start) or not num_steps:
         return paths
+    width = _even_share(len(start), _PATHS_AT_ONCE)
+    length = _even_share(num_steps, _DRAWS_AT_ONCE // width)
     tiles_per_path = -(-num_steps // length)
 
-    def step(state: Array, words: alias.Words) -> tuple[Array, Array]:
-        return (move(state, words),) * 2
+    def step(state: Array, chance: Any) -> tuple[Array, Array]:
+        return (mover.move(state, chance).astype(state.dtype),) * 2
 
     def squeezed(array: Array) -> Array:
         """On scalars, XLA compiles the whole loop over a lone path into one kernel."""
@@ -106,23 +116,36 @@ def _walk(move: Mover, seed: Array, start: Array, is_valid: Array, num_steps: in
         time = jnp.minimum(tile % tiles_per_path * length, num_steps - length)
         state = lax.dynamic_slice(paths, (first, time), (width, 1))[:, 0]
         counters = (time + 1 + jnp.arange(length))[:, None], first + jnp.arange(width)
-        inputs = jax.tree.map(squeezed, (jnp.maximum(state, 0), noise.threefry(seed, *counters)))
-        states = lax.scan(step, *inputs)[1].reshape(length, width)
+        # An unsigned index takes half the work to clamp.
+        state = jnp.maximum(state, 0).astype(np.uint32)
+        inputs = jax.tree.map(squeezed, (state, mover.prepare(noise.threefry(seed, *counters))))
+        states = lax.scan(step, *inputs)[1].reshape(length, width).astype(np.int32)
         states = jnp.where(lax.dynamic_slice(is_valid, (first,), (width,)), states, -1)
         return lax.dynamic_update_slice(paths, states.T, (first, time + 1))
 
     return lax.fori_loop(0, -(-len(start) // width) * tiles_per_path, fill, paths)
 
 
-def _mover(chain: Chain) -> Mover:
-    """The next state, given the present one and 64 random bits."""
+def _even_share(count: int, most: int) -> int:
+    """The size of the fewest equal parts, of at most ``most`` each, that cover ``count``."""
+    return math.ceil(count / math.ceil(count / most))
+
+
+def _mover(chain: Chain, is_lone: bool) -> _Mover:
     weights = jnp.maximum(chain.weights if chain.is_continuous else chain.values, 0)
     is_absorbing = chain.sum_out(weights) == 0
     if not isinstance(chain, SparseChain):
         table = alias.build(weights + jnp.diag(is_absorbing) if chain.is_continuous else weights)
-        return lambda state, words: alias.draw(table, words, (state,))
+        if not is_lone or chain.num_states > _STATES_IN_CACHE:
+            return _Mover(lambda state, words: alias.draw(table, words, (state,)))
+
+        def locate(words: alias.Words) -> tuple[Array, Array]:
+            column, height = alias.locate(words, chain.num_states, table.threshold.dtype)
+            return column.astype(np.uint32), height
+
+        return _Mover(partial(alias.pick_by_masks, table), locate)
     if not len(weights):
-        return lambda state, words: state
+        return _Mover(lambda state, words: state)
     if not chain.is_continuous:  # Repeated loops may be of either sign.
         loops = chain.sum_out(jnp.where(chain.is_loop, weights, 0))
         share = jnp.maximum(chain.diagonal, 0) / jnp.where(loops > 0, loops, 1)
@@ -136,6 +159,8 @@ def _mover(chain: Chain) -> Mover:
         column, height = alias.locate(words, lengths[state], table.threshold.dtype)
         entry = starts[state] + column
         moved = jnp.where(height <= table.threshold[entry], chain.cols[entry], aliases[entry])
-        return jnp.where(is_absorbing[state], state, moved) if chain.is_continuous else moved
+        if not chain.is_continuous:
+            return moved
+        return jnp.where(is_absorbing[state], state.astype(moved.dtype), moved)
 
-    return move
+    return _Mover(move)

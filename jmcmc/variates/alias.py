@@ -83,6 +83,16 @@ def draw(table: AliasTable, words: Words, rows: tuple[Array, ...] = ()) -> Int[A
     return jnp.where(height <= threshold, column, alias)
 
 
+def pick_by_masks(table: AliasTable, row: Array, place: tuple[Array, Array]) -> Array:
+    """As ``draw``, from the result of ``locate``, and with no branch for a CPU to mispredict."""
+    column, height = place
+    threshold, alias = (_read(part, row, column) for part in table)
+    bits = 8 * threshold.dtype.itemsize  # Floats of one sign sort as their bits do.
+    room, used = (lax.bitcast_convert_type(x, f"int{bits}") for x in (abs(threshold), height))
+    overflows = ((room - used) >> (bits - 1)).astype(column.dtype)
+    return column ^ ((column ^ alias.astype(column.dtype)) & overflows)
+
+
 def locate(words: Words, num_columns: int | Array, dtype: np.dtype) -> tuple[Array, Array]:
     """A uniform column and a height in (0, 1]: the whole and fractional parts of one product."""
     high, low = words

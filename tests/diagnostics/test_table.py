@@ -75,3 +75,10 @@ def test_traced_and_batched_summaries_print_their_shapes():
     assert "f32[3]" in printed[0]
     assert "f64[2,3]" in repr(batched)
     assert batched._repr_html_() is None
+
+
+def test_a_list_of_chains_is_one_array_and_a_table_is_refused():
+    chains = np.random.default_rng(0).normal(size=(4, 100))
+    assert ess([pd.Series(chain) for chain in chains]) == ess(chains)
+    with pytest.raises(TypeError, match="For one chain"):
+        summary(pd.DataFrame(chains.T))

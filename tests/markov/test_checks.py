@@ -28,6 +28,32 @@ def test_input_as_users_have_it(form):
     assert_close(markov.stationary(form), [0.75, 0.25], 1e-6)
 
 
+def test_labels_that_disagree_with_positions_are_refused():
+    names = ["sun", "rain"]
+    table, start = pd.DataFrame(P, names, names), pd.Series([1.0, 0.0], names)
+    assert_close(markov.distribution(table, start, 1), P[0], 1e-6)
+    for harmless in (pd.DataFrame(P, columns=[1, 2]), pd.DataFrame(P, [1, 2], ["1", "2"])):
+        assert_close(markov.stationary(harmless), [0.75, 0.25], 1e-6)
+    for shifted in (table[names[::-1]], pd.DataFrame(P, [0, 1], [1, 2])):
+        with pytest.raises(ValueError, match="reindex"):
+            markov.stationary(shifted)
+    for chain, vector in [(table, start[::-1]), (P, pd.Series([0, 1, 1]).value_counts(True))]:
+        for call in (markov.poisson, markov.limiting, lambda P, f: markov.metropolis(f, P)):
+            with pytest.raises(ValueError, match="reindex"):
+                call(chain, vector)
+    with pytest.raises(ValueError, match="labels or positions"):
+        markov.hitting_times(pd.DataFrame(P, [1, 2], [1, 2]), 1)
+
+
+def test_arguments_that_could_be_misread_are_refused():
+    with pytest.raises(ValueError, match="For a mask"):
+        markov.hitting_times(np.eye(3), [0, 0, 1])
+    with pytest.raises(ValueError, match="ravel"):
+        markov.estimate(np.array([[0], [1], [0]]), 2, pseudocount=1)
+    with pytest.raises(TypeError, match="one column"):
+        markov.estimate(pd.DataFrame({"a": [0, 1, 0], "b": [1, 1, 0]}), 2)
+
+
 def test_rounding_and_integers_are_accepted():
     assert markov.is_ergodic(np.full((3, 3), 1 / 3, np.float32))
     assert markov.is_ergodic([[-1e-17, 1], [0.5, 0.5]])

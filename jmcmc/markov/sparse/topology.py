@@ -16,8 +16,13 @@ Matrix = Any
 def adjacency(chain: Chain) -> Matrix:
     if isinstance(chain, SparseChain):
         return from_entries(chain.rows, chain.cols, chain.values, chain.num_states)
-    rows, cols = np.nonzero(chain.values)
-    return from_entries(rows, cols, chain.values[rows, cols], chain.num_states)
+    size, is_edge = chain.num_states, chain.values != 0
+    np.fill_diagonal(is_edge, False)
+    flat = np.flatnonzero(is_edge)  # Several times faster than by two indices.
+    starts = np.searchsorted(flat, np.arange(size + 1, dtype=np.int64) * size).astype(np.int32)
+    values = chain.values.take(flat).astype(np.float64, copy=False)
+    cols = (flat - flat // size * size).astype(np.int32)
+    return sparse.csr_array((values, cols, starts), (size, size))
 
 
 def from_entries(rows: np.ndarray, cols: np.ndarray, values: np.ndarray, size: int) -> Matrix:
@@ -89,13 +94,16 @@ def classes_of(rates: Matrix) -> tuple[np.ndarray, Mask]:
 
 def cycles(chain: Chain, root: np.ndarray, is_closed_root: Mask) -> tuple[np.ndarray, np.ndarray]:
     """The fields of ``graph.Cycles``."""
-    rates, is_closed = adjacency(chain), is_closed_root[root]
+    period = np.zeros(len(root), np.int64)
+    period[root[(chain.diagonal > 0) | ~is_closed_root[root]]] = 1
+    if period[root].all():
+        return period[root], np.zeros_like(period)
+    rates = adjacency(chain)
     _, parent = search(rates, np.flatnonzero(is_closed_root))
     depth = accumulate(parent, (parent != chain.states).astype(np.int64), np.add)
     rows = rows_of(rates)
-    period = np.zeros(len(root), np.int64)
-    np.gcd.at(period, root[rows], depth[rows] + 1 - depth[rates.indices])
-    period[root[(chain.diagonal > 0) | ~is_closed]] = 1
+    slack = depth[rows] + 1 - depth[rates.indices]
+    np.gcd.at(period, root[rows[slack != 0]], slack[slack != 0])
     period = np.maximum(period, 1)[root]
     return period, depth % period
 
