@@ -1,6 +1,6 @@
 """Variates and integration beside JAX and SciPy, set-up included.
 
-python -m benchmarks.variates [discrete] [inversion] [integration] [transformations] [--x64]
+python -m benchmarks.variates [discrete] [inversion] [integration] [--x64]
 """
 
 import math
@@ -15,7 +15,6 @@ from scipy.stats import qmc, sampling
 
 from benchmarks.timing import first_and_repeated, print_table, print_target, timed
 from jmcmc import variates
-from jmcmc.kernels.proposals import Independent
 
 KEY = jax.random.key(0)
 RNG = np.random.default_rng(0)
@@ -54,6 +53,17 @@ def generic_distribution(cdf, lower):
     return Generic(a=lower)
 
 
+def polynomial_inversion(pdf, lower, count):
+    density = type("Density", (), {"pdf": staticmethod(pdf)})()
+    options = {"center": 1, "domain": (lower, np.inf), "random_state": RNG}
+    return sampling.NumericalInversePolynomial(density, **options).rvs(count)
+
+
+def sobol_mean(f, dimension, count):
+    """SciPy's points come in powers of two, so this takes the nearest."""
+    return f(qmc.Sobol(dimension, rng=RNG).random_base2(round(np.log2(count)))).mean()
+
+
 def inversion():
     """SciPy's polynomial inversion also needs the density, the domain and a central point."""
     cases = {
@@ -70,18 +80,13 @@ def inversion():
         for name, (jax_cdf, cdf, pdf, lower) in cases.items():
             generic = generic_distribution(cdf, lower)
             per_draw = timed(generic.rvs, size=FEW, random_state=RNG)[1] / FEW
-            density = type("Density", (), {"pdf": staticmethod(pdf)})()
             for count in (FEW, MANY):
 
                 def ours(cdf=jax_cdf, count=count):
                     return variates.inverse_transform(KEY, count, cdf=cdf)
 
-                def polynomial(density=density, lower=lower, count=count):
-                    return sampling.NumericalInversePolynomial(
-                        density, center=1, domain=(lower, np.inf), random_state=RNG
-                    ).rvs(count)
-
-                peers = 1e3 * per_draw * count, milliseconds(polynomial)[1]
+                polynomial = milliseconds(polynomial_inversion, pdf, lower, count)[1]
+                peers = 1e3 * per_draw * count, polynomial
                 yield name, count, *milliseconds(ours), *peers
 
     header = ["CDF", "draws", "first call, ms", "jmcmc, ms", "SciPy rvs, ms", "polynomial, ms"]
@@ -100,15 +105,14 @@ def integration():
     def f(x):
         return jnp.exp(-jnp.sum(x**2, axis=-1))
 
+    def in_numpy(points):
+        return np.exp(-np.einsum("ij,ij->i", points, points))
+
     def rows():
         for count, num_keys in ((FEW, 100), (10**5, 30), (MANY, 8)):
 
             def ours(key, count=count):
                 return variates.integrate(key, f, 0, np.ones(5), num_samples=count).value
-
-            def with_scipy(count=count):
-                points = qmc.Sobol(5, rng=RNG).random_base2(round(np.log2(count)))
-                return np.exp(-np.einsum("ij,ij->i", points, points)).mean()
 
             plain = jax.jit(lambda key, count=count: f(jax.random.uniform(key, (count, 5))).mean())
             first, eager = milliseconds(ours, KEY)
@@ -118,7 +122,7 @@ def integration():
             error = np.sqrt(np.mean((values - truth) ** 2))
             plain_error = deviation / np.sqrt(count * time / plain_time)
             memory = compiled.lower(KEY).compile().memory_analysis().temp_size_in_bytes // 1024
-            peer = milliseconds(with_scipy)[1]
+            peer = milliseconds(sobol_mean, in_numpy, 5, count)[1]
             yield count, first, eager, time, plain_time, peer, error, plain_error / error, memory
 
     header = ["samples", "first call, ms", "eager, ms", "jit, ms", "plain, ms", "SciPy Sobol, ms"]
@@ -126,46 +130,9 @@ def integration():
         print_target(f"Less error than plain Monte Carlo at {row[0]:.0e}", row[-2], 10)
 
 
-def transformations():
-    """Each function on 1e5 draws; under vmap, on 100 parameters with 1e3 draws each and one key."""
-    exponential = Independent(jax.random.exponential, lambda x: -x)
-    cases = {
-        "quantile": lambda t, n: variates.inverse_transform(
-            KEY, n, quantile=lambda u: -jnp.log(u) / t
-        ),
-        "cdf": lambda t, n: variates.inverse_transform(KEY, n, cdf=lambda x: jax.nn.sigmoid(t * x)),
-        "mixture": lambda t, n: variates.mixture(
-            KEY, [1, 2], [jax.random.normal, lambda key: t * jax.random.exponential(key)], n
-        ),
-        "integrate": lambda t, n: (
-            variates.integrate(KEY, lambda x: jnp.cos(t * x.sum()), 0, [1, 2], num_samples=n).value
-        ),
-        "rejection": lambda t, n: (
-            variates.rejection(KEY, lambda x: -t * x**2, exponential, 0.25, n).draws
-        ),
-    }
-
-    def row(name):
-        def mean(t, count=10**5):
-            return cases[name](t, count).mean()
-
-        one, hundred = jnp.ones(()), jnp.linspace(1, 2, 100)
-        runs = [
-            (mean, one),
-            (jax.jit(mean), one),
-            (jax.jit(jax.vmap(lambda t: mean(t, FEW))), hundred),
-        ]
-        if name != "rejection":
-            runs.append((jax.jit(jax.grad(mean)), one))
-        cells = ["{1:.3g} ({0:.0f})".format(*milliseconds(*run)) for run in runs]
-        return name, *cells, *["refused"] * (4 - len(cells))
-
-    print_table(["ms (first call)", "eager", "jit", "vmap", "grad"], map(row, cases))
-
-
 if __name__ == "__main__":
     jax.config.update("jax_enable_x64", "--x64" in sys.argv)
-    sections = [discrete, inversion, integration, transformations]
+    sections = [discrete, inversion, integration]
     for section in [section for section in sections if section.__name__ in sys.argv] or sections:
         section()
         print()
