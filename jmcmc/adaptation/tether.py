@@ -23,7 +23,7 @@ _WIDTH_OF_LOGARITHMS = 15
 class Tether(Module):
     """A very wide Gaussian for real leaves, a log-normal for positive ones, and flat for others."""
 
-    log_width: Scalar
+    log_width: AnyArray
     kinds: tuple[type, ...] = eqx.field(static=True)
 
     @classmethod

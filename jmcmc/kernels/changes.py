@@ -64,7 +64,7 @@ def check_change(
         return carry, is_change(change, before, after)
 
     start = jnp.asarray(logdensity(state.position))
-    numbers = np.arange(min(_MAX_TRIALS, 16 * leaf.size), dtype=np.uint32)
+    numbers = jnp.arange(min(_MAX_TRIALS, 16 * leaf.size), dtype=np.uint32)
     _, agreements = jax.lax.scan(
         trial, (leaf, start.astype(jnp.result_type(start, float))), numbers
     )

@@ -92,7 +92,7 @@ class Metropolis(Kernel):
 
         def move(number: Array, earlier: tuple[MetropolisState, Info]) -> tuple:
             state, info = self._move(seed, number, logdensity, earlier[0])
-            return state, info.including(earlier[1], True)
+            return state, info.including(earlier[1], jnp.array(True))
 
         shapes = jax.eval_shape(lambda: self._move(seed, 0, logdensity, state)[1])
         blank = jax.tree.map(jnp.zeros_like, shapes)
@@ -117,6 +117,7 @@ class Metropolis(Kernel):
             return self.refresh(logdensity, state, conform(drawn, state.position, "The proposal"))
 
         proposed, log_correction = self.proposal.propose_state(key, state, visit)
+        assert proposed.logdensity is not None and state.logdensity is not None
         moved, info = accept_or_reject(
             uniform,
             (state.position, state.logdensity, state.gradient),
@@ -129,8 +130,9 @@ class Metropolis(Kernel):
     def _with_change(self, logdensity: LogDensity) -> LocalProposal | None:
         """The proposal, if it has a ``change`` that describes this target."""
         proposal = self.proposal
-        is_given = isinstance(proposal, LocalProposal) and proposal.change is not None
-        return proposal if is_given and lens_of(logdensity).is_multiple else None
+        if not isinstance(proposal, LocalProposal) or proposal.change is None:
+            return None
+        return proposal if lens_of(logdensity).is_multiple else None
 
     def adaptation(self, logdensity: LogDensity, position: PyTree) -> Adaptation:
         if isinstance(self.proposal, InformedFlip):

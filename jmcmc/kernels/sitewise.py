@@ -76,7 +76,8 @@ class Sitewise(Kernel):
                 "Sitewise reads the target through terms, so it cannot be used where something is "
                 "added to the target, such as a reference. Use Metropolis here."
             )
-        if not isinstance(*as_target(logdensity, position).supports, ELEMENTWISE_SUPPORTS):
+        (support,) = as_target(logdensity, position).supports
+        if not isinstance(support, ELEMENTWISE_SUPPORTS):
             raise TypeError(
                 "Sitewise accepts each site by itself, but this support ties them together. Use "
                 "Metropolis, or put the constraint in terms."
@@ -130,7 +131,7 @@ class Sitewise(Kernel):
         first, second = noise.threefry(seed, sweep, sites)
         values, log_correction = self.proposal.redraw(second, leaf, *(state.notes or [None]))
         uniform = noise.uniform((first, second), np.float32) / LAZY_ACCEPTANCE
-        is_tried = (uniform <= 1) & support.contains(values) & (log_correction > -jnp.inf)
+        is_tried = (uniform <= 1) & support.contains(values) & jnp.greater(log_correction, -jnp.inf)
         threshold = computed_once(jnp.log(uniform)) - log_correction
         return values, jnp.where(is_tried, threshold, jnp.inf)
 
@@ -171,7 +172,7 @@ class Sitewise(Kernel):
             before, after = evaluate(leaf), evaluate(moved)
             return moved, is_change(jnp.where(is_moved, change, 0).sum(), before, after)
 
-        numbers = np.arange(max(_NUM_TRIAL_SWEEPS * self.num_colours, 32), dtype=np.uint32)
+        numbers = jnp.arange(max(_NUM_TRIAL_SWEEPS * self.num_colours, 32), dtype=np.uint32)
         _, agreements = jax.lax.scan(trial, leaf, numbers)
         return Requirement(
             agreements.all() | ~jnp.isfinite(evaluate(leaf)),

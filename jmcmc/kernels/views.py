@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import PyTree
 
-from jmcmc.core.arrays import replace
+from jmcmc.core.arrays import AnyArray, replace
 from jmcmc.core.code import Function
 from jmcmc.core.estimated import Estimated
 from jmcmc.core.staging import Staged
@@ -95,7 +95,7 @@ def conditioned(logdensity: LogDensity, position: PyTree, block: Block) -> Targe
 def tempered(
     logdensity: LogDensity,
     position: PyTree,
-    inverse_temperature: Scalar,
+    inverse_temperature: AnyArray,
     reference: LogDensity | None,
 ) -> Target:
     target = _as_target(logdensity, position)

@@ -131,6 +131,7 @@ def _sums_of_values(
     sums, is_clear, is_binary = [], jnp.array(True), jnp.array(True)
     for leaf in jax.tree.leaves(position):
         numbers, can_be_negative = leaf.astype(np.float32), leaf.dtype.kind not in "bu"
+        low: ArrayLike
         low, high = values or (0, 1)
         if values is None and can_be_negative:
             has_zero, has_negative = jnp.any(numbers == 0), jnp.any(numbers < 0)
