@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -57,6 +58,8 @@ class _Bound(Module):
     target: Target
     code: Code
     adaptation: Adaptation | None
+    is_divided: bool = eqx.field(static=True)
+    """Whether the chains are on several devices."""
 
     def init(self, kernel: PyTree, seed: Seed, positions: PyTree) -> Started:
         def init_one(chain: AnyArray, position: PyTree) -> Started:
@@ -90,9 +93,14 @@ class _Bound(Module):
         return Chains(self.nudge(kernel, infos, gain), states, infos)
 
     def nudge(self, kernel: PyTree, infos: PyTree, gain: AnyArray) -> PyTree:
-        if self.adaptation is None:
+        if (adaptation := self.adaptation) is None:
             return kernel
-        return cast_like(self.adaptation.nudge(kernel, infos, gain), kernel)
+
+        def nudged() -> PyTree:
+            return cast_like(adaptation.nudge(kernel, infos, gain), kernel)
+
+        # Pooling makes devices wait for each other, which they need not do after warm-up.
+        return jax.lax.cond(gain > 0, nudged, lambda: kernel) if self.is_divided else nudged()
 
     def begin(self, kernel: PyTree, states: State, seed: Seed, counters: AnyArray) -> PyTree:
         """This, ``extend`` and ``finish`` are those of a ``StepwiseKernel``, over all chains."""
@@ -178,10 +186,11 @@ def bind(
     *,
     positions: PyTree,
     states: State = None,
+    is_divided: bool = False,
 ) -> Engine:
     """Start from ``positions``, or if ``states`` are given, from those. Only shapes are read."""
     arrays, code = split_code(kernel)
-    bound = _Bound(target, code, adaptation)
+    bound = _Bound(target, code, adaptation, is_divided)
     seed = np.zeros(2, np.uint32)
     if record is not None:
         record = stage(record, shape_of(positions, leading_axes=1))

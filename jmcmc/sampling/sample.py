@@ -97,10 +97,7 @@ def sample(
         require_callable("record", record, "record(position)")
         record = as_pytree_callable(record)
 
-    def default_num_chains(size: int) -> int:
-        wanted = kernel.default_num_chains(size)
-        return wanted if mesh is None else wanted + -wanted % mesh.size
-
+    default_num_chains = partial(_default_num_chains, kernel, mesh)
     positions = initial_positions(
         seed, readable(initial_position), num_chains, chain_axis, default_num_chains
     )
@@ -114,7 +111,7 @@ def sample(
         adaptation = kernel.adaptation(target, position)
         kernel = adaptation.prepare(to_host(kernel))
     arrays, code = split_code(kernel)
-    engine = bind(kernel, target, adaptation, record, positions=positions)
+    engine = bind(kernel, target, adaptation, record, positions=positions, is_divided=bool(mesh))
     job = Job(engine, target, adaptation, arrays, seed)
     saving = _checkpoint(checkpoint, plan, job, call)
     outcome = execute(run_from_positions, plan, job, positions, progress, saving)
@@ -159,12 +156,18 @@ def resume(
     # With no gain it changes nothing, but the very same loop is sure to round in the same way.
     adaptation = kernel.adaptation(target, position) if settings.was_warmed_up else None
     record = settings.recorder()
-    engine = bind(kernel, target, adaptation, record, positions=positions, states=earlier.states)
+    starts = {"positions": positions, "states": earlier.states}
+    engine = bind(kernel, target, adaptation, record, **starts, is_divided=bool(plan.mesh))
     job = Job(engine, target, adaptation, earlier.kernel, to_host(earlier.bookmark.seed))
     last = Row(None, to_host(earlier.draws.logdensity)[:, -1], None)
     saving = _checkpoint(checkpoint, plan, job, {"samples": (kernel, positions, earlier.bookmark)})
     outcome = execute(run_from_outcome, plan, job, earlier._replace(draws=last), progress, saving)
     return checked(Samples(outcome, settings, sensitivity(job, samples.token)))
+
+
+def _default_num_chains(kernel: Kernel, mesh: Mesh | None, size: int) -> int:
+    wanted = kernel.default_num_chains(size)
+    return wanted if mesh is None else wanted + -wanted % mesh.size
 
 
 def _checkpoint(

@@ -214,6 +214,24 @@ def test_two_processes_share_one_run():
     assert_mean(first["draws"], 41 / 9)
 
 
+def continue_across_processes():
+    with pytest.raises(ValueError, match="processes differ"):
+        run(args=(MEAN + jax.process_index(),), devices=jax.devices())
+    sharding = NamedSharding(explicit_mesh(), P("devices"))
+    own_starts = STARTS[:8] + MEAN + jax.process_index() / 2
+    starts = jax.make_array_from_process_local_data(sharding, own_starts)
+    first = run(start=starts, kernel=jmcmc.RandomWalk(1.5), num_warmup=0)
+    return np.asarray(jmcmc.resume(normal, first, progress=False).draws)
+
+
+def test_processes_may_bring_their_own_starts_but_not_their_own_data():
+    # Importing this module starts JAX, which must wait until the processes have met.
+    program = f"__import__('pkgutil').resolve_name('{__name__}:continue_across_processes')()"
+    first, second = two_processes.in_each_process(eval, program)
+    assert_same(first, second)
+    assert_mean(first, MEAN)
+
+
 def test_many_posteriors_are_calibrated():
     coverage, ok = many_posteriors.main(400)
     assert not ok[0] and ok.mean() > 0.9
