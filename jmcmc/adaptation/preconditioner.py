@@ -1,5 +1,7 @@
 """Linear changes of coordinates under which a target looks like a standard normal."""
 
+import functools
+import operator
 from typing import Any
 
 import jax
@@ -15,14 +17,16 @@ Vectors = Float[AnyArray, "*batch dimension"]
 
 MAX_DENSE_DIMENSION = 128
 RANK = 32
-_MAX_FUSED_DIMENSION = 32
+_MAX_FUSED_DIMENSION = 16
 
 
 def _product(vectors: Vectors, matrix: AnyArray) -> Vectors:
     if len(matrix) > _MAX_FUSED_DIMENSION or not is_traced(vectors, matrix):
         return matmul(vectors, matrix)
-    # A call to a matrix library would stop XLA from compiling a small loop into one piece.
-    return (vectors[..., None] * matrix).sum(-2)
+    # A call to a matrix library, which XLA also makes for a large sum, would stop it from
+    # compiling a small loop into one piece.
+    terms = (vectors[..., index, None] * row for index, row in enumerate(matrix))
+    return functools.reduce(operator.add, terms)
 
 
 class Dense(Module):

@@ -47,17 +47,31 @@ def as_array(name: str, value: Any) -> AnyArray:
         return value
     if is_traced(value):
         return jax.numpy.asarray(value)
-    array = np.asarray(value)
-    if array.dtype.kind not in "biufV":
-        raise TypeError(f"{name} must hold real numbers, but it is {value!r:.80}.")
-    return array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)
+    array = _as_numpy(name, value)
+    kept = array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)
+    if array.dtype.kind in "iu" and kept is not array and (kept != array).any():
+        raise ValueError(
+            f"{name} holds {array[kept != array][0]}, which does not fit in {kept.dtype}. Pass "
+            'floats, or call jax.config.update("jax_enable_x64", True).'
+        )
+    return kept
 
 
 def as_float_array(name: str, value: Any) -> AnyArray:
     """As ``as_array``, with integers and booleans turned to the default floating dtype."""
-    array = as_array(name, value)
+    is_jax = isinstance(value, jax.Array) or is_traced(value)
+    array = as_array(name, value) if is_jax else _as_numpy(name, value)
     if array.dtype.kind in "biu":
         return array.astype(jax.dtypes.canonicalize_dtype(float))
+    return as_array(name, array)
+
+
+def _as_numpy(name: str, value: Any) -> np.ndarray:
+    array = np.asarray(value)
+    if array.dtype == object and all(isinstance(item, numbers.Real) for item in array.flat):
+        array = np.array(array.tolist())  # A table of mixed or nullable columns.
+    if array.dtype.kind not in "biufV":
+        raise TypeError(f"{name} must hold real numbers, but it is {value!r:.80}.")
     return array
 
 

@@ -20,6 +20,10 @@ from jaxtyping import PyTree
 from jmcmc.core.arrays import AnyArray, is_floating, is_key
 
 _RULE_HOLDERS = ("custom_jvp_call", "custom_vjp_call")
+_WRITE_IN_JAX = (
+    "jmcmc compiles the functions that it is given, so write them in JAX: jax.numpy for numpy and "
+    "math, jax.scipy for scipy, jnp.where for if, and series.to_numpy() for a pandas object."
+)
 
 
 class _Description(NamedTuple):
@@ -151,10 +155,14 @@ def stage(
     """
     dynamic, static = eqx.partition(args, lambda leaf: eqx.is_array(leaf) or type(leaf) is float)
     # A fresh lambda, because JAX caches traces by the function's identity.
-    traced, output = jax.make_jaxpr(
-        lambda dynamic, examples: function(*examples, *eqx.combine(dynamic, static)),
-        return_shape=True,
-    )(dynamic, examples)
+    try:
+        traced, output = jax.make_jaxpr(
+            lambda dynamic, examples: function(*examples, *eqx.combine(dynamic, static)),
+            return_shape=True,
+        )(dynamic, examples)
+    except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
+        error.add_note(_WRITE_IN_JAX)
+        raise
     jaxpr = traced.jaxpr.replace(
         constvars=[], invars=[*traced.jaxpr.constvars, *traced.jaxpr.invars]
     )

@@ -244,6 +244,8 @@ def interval(lower: Any, upper: Any) -> Support:
 
     The bounds are excluded for a floating leaf and included for an integer one.
     """
+    if lower is None or upper is None:
+        raise TypeError("interval needs two bounds. For an open end, write -jnp.inf or jnp.inf.")
     lower, upper = to_host((as_float_array("lower", lower), as_float_array("upper", upper)))
     if not is_traced(lower, upper) and not np.all(lower < upper):
         raise ValueError(f"interval needs lower < upper, but they are {lower} and {upper}.")
@@ -272,7 +274,7 @@ def match(support: Any, position: Any, path: str = "") -> Any:
     if jax.tree_util.all_leaves([position]) or given != structure:
         raise TypeError(
             f"support{path} must match the position's structure, with leaves such as "
-            f"jmcmc.support.positive or None, but it is {support!r:.80}."
+            f"jmcmc.support.positive, interval(0, 1) or None, but it is {support!r:.80}."
         )
     return structure.unflatten(
         match(inner, part, path + jax.tree_util.keystr(step))

@@ -19,6 +19,11 @@ from jmcmc.core.support import Real, Support, is_support, match
 Scalar = Float[Array, ""]
 LogDensity = Callable[[PyTree], Scalar]
 
+_HOW_IT_IS_CALLED = (
+    "jmcmc calls logdensity(position, *args), with the whole position as one argument and data "
+    "from args=(...). A DataFrame arrives as a plain array; to keep its columns, pass dict(table)."
+)
+
 
 class Target(eqx.Module):
     """What kernels receive as ``logdensity``: callable on a position, and −inf off its support.
@@ -63,7 +68,8 @@ def as_args(args: Any) -> tuple[Any, ...]:
 
     def convert(leaf: Any) -> Any:
         is_table = hasattr(leaf, "__array__") and not eqx.is_array(leaf)
-        return as_array("args", leaf) if is_table or is_number_list(leaf) else leaf
+        is_wide = type(leaf) is np.ndarray and leaf.dtype.kind in "iu"
+        return as_array("args", leaf) if is_table or is_wide or is_number_list(leaf) else leaf
 
     return jax.tree.map(convert, tuple(args), is_leaf=is_number_list)
 
@@ -85,7 +91,11 @@ def stage_target(
             ) from None
 
     def checked(function: Callable[..., Any], *arguments: Any) -> Scalar:
-        value = function(*arguments)
+        try:
+            value = function(*arguments)
+        except (TypeError, AttributeError) as error:
+            error.add_note(_HOW_IT_IS_CALLED)
+            raise
         if not eqx.is_array_like(value) or np.iscomplexobj(value):
             raise TypeError(f"logdensity must return a real number, but it returned {value!r:.80}.")
         if jnp.shape(value) != ():

@@ -37,6 +37,8 @@ class Expectation(Estimate):
     """Like ``value``, with a leading axis over batches of draws. The sum of their squares is the
     variance of ``value``, and that of their derivatives is the variance of its derivative."""
 
+    __repr__ = Estimate.__repr__  # Equinox would print the fields.
+
 
 def expectation(
     key: Array,

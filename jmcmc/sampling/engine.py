@@ -19,7 +19,7 @@ from jmcmc.core.noise import Noise, Seed
 from jmcmc.core.staging import shape_of, stage
 from jmcmc.core.target import Target
 from jmcmc.kernels.base import CHAIN_AXIS, Kernel, PredrawnKernel, State, StepwiseKernel
-from jmcmc.kernels.requirement import Requirement, all_met, requirements_in
+from jmcmc.kernels.requirement import Requirement, all_met, lasting_requirements_in, requirements_in
 
 # Random numbers are addressed by (counter, chain), so a run can stop and resume anywhere.
 POSITIONS_COUNTER = 0
@@ -75,7 +75,7 @@ class _Bound(Module):
             # Only init tests requirements, and new data may break them.
             tested = requirements_in(state) and whole.init(jax.random.key(0), self.target, position)
             refreshed = whole.refresh(self.target, state, position)
-            return self._started(refreshed, position, requirements_in(tested))
+            return self._started(refreshed, position, lasting_requirements_in(tested))
 
         return _for_each_chain(refresh_one, states)
 

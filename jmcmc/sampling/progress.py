@@ -53,5 +53,6 @@ class Pacer:
             self._bar = tqdm(desc=name, total=length, initial=begin, unit=" transitions")
         elif begin == 0:
             self._bar.set_description_str(name, refresh=False)
+            self._bar.initial = 0
             self._bar.reset(total=length)
         self._bar.update(end - begin)

@@ -56,6 +56,9 @@ def execute(
     if meshes.explicit_mesh_in(job):
         with meshes.advice_on_closures(True):
             return execute(run, plan, meshes.loosened(job), start, progress, checkpoint)
+    if is_traced(job, start):
+        # Under an eager grad this leaves concrete values, which take the eager path.
+        job, start = jax.lax.stop_gradient((job, start))
     is_distributed = meshes.spans_processes(plan.mesh)
     if is_traced(job, start) or is_staging() or is_distributed:
         if checkpoint is not None:
@@ -65,7 +68,7 @@ def execute(
         meshes.require_unchecked_variance((job, start))
         if is_distributed and not is_staging():
             meshes.require_same_in_all_processes((job, start))
-        return _compiled(run, plan, *jax.lax.stop_gradient((job, start)))
+        return _compiled(run, plan, job, start)
     with Pacer(progress) as pacer, np.errstate(all="ignore"):
         outcome = run(plan, partial(EagerRunner, pacer, checkpoint and checkpoint()), job, start)
     return outcome._replace(ok=jax.device_put(outcome.ok))

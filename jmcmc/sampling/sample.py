@@ -84,7 +84,7 @@ def sample(
     """
     seed = to_host(seed_of(as_key(key)))
     require_callable("logdensity", logdensity, "logdensity(position, *args)")
-    kernel = as_kernel(MAMS() if kernel is None else kernel)  # type: ignore[call-arg]
+    kernel = as_kernel(MAMS() if kernel is None else kernel)
     mesh = as_mesh(devices, initial_position)
     plan = Plan(
         num_draws=as_count("num_draws", num_draws),

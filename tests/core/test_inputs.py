@@ -86,3 +86,9 @@ def test_lists_of_numbers_are_leaves_and_other_containers_are_not():
 def test_what_is_not_callable():
     with pytest.raises(TypeError, match=r"f must be a function f\(x\), but it is of type float"):
         require_callable("f", 1.0, "f(x)")
+
+
+def test_large_integers_are_never_wrapped():
+    assert as_float_array("upper", 5_000_000_000) == 5e9
+    with pytest.raises(ValueError, match="does not fit in int32"):
+        as_array("counts", [1, 5_000_000_000])
