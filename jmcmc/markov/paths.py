@@ -90,7 +90,8 @@ def _simulate(key: Array, chain: Chain, start: Array, num_steps: int) -> Any:
     words = noise.threefry(seed, ~jnp.arange(num_steps, dtype=np.uint32), lanes[..., None])
     exits = chain.sum_out(chain.weights)[states[..., :-1]]
     waits = jnp.where(exits > 0, -jnp.log(noise.uniform(words, chain.dtype)) / exits, np.inf)
-    times = jnp.cumsum(jnp.insert(waits, 0, 0, axis=-1), axis=-1)
+    times = jnp.cumsum(jnp.pad(waits, [(0, 0)] * start.ndim + [(1, 0)]), axis=-1)
+    times = lax.cummax(times, start.ndim)  # XLA sums in blocks, whose roundings can step back.
     return JumpPath(states, spoil(times, is_valid[..., None]))
 
 

@@ -12,13 +12,16 @@ from jax import Array
 from jaxtyping import PyTree
 
 from jmcmc.adaptation.base import Adaptation, Window
+from jmcmc.adaptation.gradient import GradientAdaptation
 from jmcmc.core import noise
 from jmcmc.core.arrays import (
     AnyArray,
     cast_like,
+    cond,
     is_staging,
     is_traced,
     namespace,
+    replace,
     spoil,
     to_host,
     while_loop,
@@ -171,7 +174,7 @@ def _run(sizes: _Sizes, job: _Job) -> tuple[Findings, AnyArray]:
         observations = jax.tree.map(lambda leaf: leaf[None], report.observations)
         num_pilots = NUM_PILOT_GROUPS * math.ceil(sizes.num_particles / NUM_GROUPS)
         window = Window(observations, xp.ones((1, num_pilots), bool), _PILOT_STRIDE)
-        kernel = to_host(job.adaptation).update(population.kernel, window).kernel
+        kernel = _tuned(to_host(job.adaptation), population.kernel, window, old.index == 0)
         new = _Progress(
             population._replace(kernel=kernel),
             index=old.index + 1,
@@ -217,6 +220,19 @@ def _run(sizes: _Sizes, job: _Job) -> tuple[Findings, AnyArray]:
 
 
 _compiled_run = jax.jit(_run, static_argnums=0)
+
+
+def _tuned(adaptation: Adaptation, kernel: Any, window: Window, is_first: AnyArray) -> Any:
+    kernel = adaptation.update(kernel, window).kernel
+    if not isinstance(adaptation, GradientAdaptation):
+        return kernel
+
+    def restarted() -> Any:
+        """An update keeps the step's old length, which at first may be tiny beside the prior."""
+        unit_step = replace(kernel, log_step_size=0 * kernel.log_step_size)
+        return adaptation.update(unit_step, window).kernel
+
+    return cond(is_first, restarted, lambda: kernel)
 
 
 def _validate(job: _Job) -> tuple[AnyArray, AnyArray]:

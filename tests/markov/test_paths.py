@@ -63,3 +63,9 @@ def test_absorption_in_continuous_time():
     np.testing.assert_array_equal(path.states, [0, 1, 1, 1])
     np.testing.assert_array_equal(np.isinf(path.times), [False, False, True, True])
     assert_close(markov.estimate(path, 2).Q, np.array([[-1, 1], [0, 0]]) / path.times[1], 1e-6)
+
+
+def test_jump_times_never_step_back_in_float32():
+    """Long stays make the short ones smaller than the rounding of the time."""
+    stiff = markov.Rates(np.float32([[-1e-3, 1e-3], [1e3, -1e3]]))
+    assert (np.diff(markov.simulate(jax.random.key(0), stiff, 0, 2000).times) >= 0).all()
