@@ -105,7 +105,7 @@ def _walk(mover: _Mover, seed: Array, start: Array, is_valid: Array, num_steps: 
     tiles_per_path = -(-num_steps // length)
 
     def step(state: Array, chance: Any) -> tuple[Array, Array]:
-        return (mover.move(state, chance).astype(state.dtype),) * 2
+        return (mover.move(state, chance),) * 2
 
     def squeezed(array: Array) -> Array:
         """On scalars, XLA compiles the whole loop over a lone path into one kernel."""
@@ -117,10 +117,9 @@ def _walk(mover: _Mover, seed: Array, start: Array, is_valid: Array, num_steps: 
         time = jnp.minimum(tile % tiles_per_path * length, num_steps - length)
         state = lax.dynamic_slice(paths, (first, time), (width, 1))[:, 0]
         counters = (time + 1 + jnp.arange(length))[:, None], first + jnp.arange(width)
-        # An unsigned index takes half the work to clamp.
-        state = jnp.maximum(state, 0).astype(np.uint32)
-        inputs = jax.tree.map(squeezed, (state, mover.prepare(noise.threefry(seed, *counters))))
-        states = lax.scan(step, *inputs)[1].reshape(length, width).astype(np.int32)
+        chances = mover.prepare(noise.threefry(seed, *counters))
+        inputs = jax.tree.map(squeezed, (jnp.maximum(state, 0), chances))
+        states = lax.scan(step, *inputs)[1].reshape(length, width)
         states = jnp.where(lax.dynamic_slice(is_valid, (first,), (width,)), states, -1)
         return lax.dynamic_update_slice(paths, states.T, (first, time + 1))
 
@@ -139,11 +138,7 @@ def _mover(chain: Chain, is_lone: bool) -> _Mover:
         table = alias.build(weights + jnp.diag(is_absorbing) if chain.is_continuous else weights)
         if not is_lone or chain.num_states > _STATES_IN_CACHE:
             return _Mover(lambda state, words: alias.draw(table, words, (state,)))
-
-        def locate(words: alias.Words) -> tuple[Array, Array]:
-            column, height = alias.locate(words, chain.num_states, table.threshold.dtype)
-            return column.astype(np.uint32), height
-
+        locate = partial(alias.locate, num_columns=chain.num_states, dtype=table.threshold.dtype)
         return _Mover(partial(alias.pick_by_masks, table), locate)
     if not len(weights):
         return _Mover(lambda state, words: state)
@@ -160,8 +155,6 @@ def _mover(chain: Chain, is_lone: bool) -> _Mover:
         column, height = alias.locate(words, lengths[state], table.threshold.dtype)
         entry = starts[state] + column
         moved = jnp.where(height <= table.threshold[entry], chain.cols[entry], aliases[entry])
-        if not chain.is_continuous:
-            return moved
-        return jnp.where(is_absorbing[state], state.astype(moved.dtype), moved)
+        return jnp.where(is_absorbing[state], state, moved) if chain.is_continuous else moved
 
     return _Mover(move)

@@ -86,11 +86,12 @@ def draw(table: AliasTable, words: Words, rows: tuple[Array, ...] = ()) -> Int[A
 def pick_by_masks(table: AliasTable, row: Array, place: tuple[Array, Array]) -> Array:
     """As ``draw``, from the result of ``locate``, and with no branch for a CPU to mispredict."""
     column, height = place
-    threshold, alias = (_read(part, row, column) for part in table)
+    index = row.astype(np.uint32), column.astype(np.uint32)  # These take half the work to clamp.
+    threshold, alias = (_read(part, *index) for part in table)
     bits = 8 * threshold.dtype.itemsize  # Floats of one sign sort as their bits do.
     room, used = (lax.bitcast_convert_type(x, f"int{bits}") for x in (abs(threshold), height))
     overflows = ((room - used) >> (bits - 1)).astype(column.dtype)
-    return column ^ ((column ^ alias.astype(column.dtype)) & overflows)
+    return column ^ ((column ^ alias) & overflows)
 
 
 def locate(words: Words, num_columns: int | Array, dtype: np.dtype) -> tuple[Array, Array]:

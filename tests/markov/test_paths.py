@@ -69,3 +69,11 @@ def test_jump_times_never_step_back_in_float32():
     """Long stays make the short ones smaller than the rounding of the time."""
     stiff = markov.Rates(np.float32([[-1e-3, 1e-3], [1e3, -1e3]]))
     assert (np.diff(markov.simulate(jax.random.key(0), stiff, 0, 2000).times) >= 0).all()
+
+
+@pytest.mark.parametrize("size", [SIZE, 250])
+def test_a_lone_path_is_the_first_of_several(size):
+    """Small and large tables are read in different ways."""
+    chain = np.random.default_rng(0).dirichlet(np.full(size, 0.5), size)
+    lone, several = (markov.simulate(KEY, chain, start, 500) for start in (1, [1, 0]))
+    np.testing.assert_array_equal(lone, several[0])
