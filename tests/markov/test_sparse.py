@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from scipy import sparse
+from scipy import linalg, sparse
 
 from benchmarks import markov_chains
 from jmcmc import markov
@@ -86,3 +86,15 @@ def test_a_bad_traced_chain_gives_nan():
     solve = jax.jit(lambda cols: markov.stationary(markov.Sparse([0, 1], cols, [1.0, 1.0], 2)))
     assert_close(solve(np.array([1, 0])), [0.5, 0.5], 0)
     assert np.isnan(solve(np.array([1, 7]))).all() and np.isnan(solve(np.array([0, 1]))).all()
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_long_queue_with_a_weak_drift_and_shallow_traps(seed):
+    """Beyond 400 states there is no mass to speak of, so the dense head is the answer."""
+    size, head, offsets, rng = 20_000, 400, [-3, -1, 1, 2], np.random.default_rng(seed)
+    bands = [rng.lognormal(0, 0.3, size - abs(offset)) for offset in offsets]
+    rates = sparse.diags_array(bands, offsets=offsets, format="csr")
+    mass = markov.stationary(markov.Rates(rates - sparse.diags_array(rates.sum(1))))
+    dense = rates[:head, :head].toarray()
+    exact = linalg.null_space((dense - np.diag(dense.sum(1))).T)[:, 0]
+    np.testing.assert_allclose(mass[:head], exact / exact.sum(), atol=1e-11)

@@ -9,6 +9,8 @@ from jmcmc.markov.sparse.system import System, remember
 from jmcmc.markov.sparse.topology import Matrix
 
 _LEAST_ANCHOR_SHARE = 1e-2
+_LONG_RUN = 1e10
+"""In jumps."""
 
 
 def solve(chain: Chain, keep_factors: bool) -> tuple[np.ndarray, int]:
@@ -60,17 +62,30 @@ def _solve(
     if not isinstance(chain, SparseChain):
         chain = SparseChain(rates.data, True, size, True, topology.rows_of(rates), rates.indices)
     is_nearly_balanced = balance is not None and balance.misfit <= min(1e-4, 5e4 * rounding)
-    if is_nearly_balanced and guess is not None and topology.width(rates) > methods.NARROW:
+    if not is_nearly_balanced or guess is None:
+        return _between_visits(_stopped_at_a_likely_state(chain, rates, iterated), rates)
+    if topology.width(rates) > methods.NARROW:
         return guess, None
-    return _anchored(chain, rates, guess if is_nearly_balanced and guess is not None else iterated)
+    return _between_visits(System(chain, chain.states == guess.argmax(), rates), rates)
 
 
-def _anchored(chain: SparseChain, rates: Matrix, guess: np.ndarray) -> tuple[np.ndarray, System]:
-    """The time spent in each state between two visits to the likeliest one."""
-    anchor = int(guess.argmax())
-    system = System(chain, chain.states == anchor, rates)
+def _stopped_at_a_likely_state(chain: SparseChain, rates: Matrix, guess: np.ndarray) -> System:
+    """A few iterations can favour a shallow trap far up a slope, where the chain never returns."""
+    system = System(chain, chain.states == guess.argmax(), rates)
+    system.try_next_method()
+    if system.inverse is not None or system.method is not methods.superlu:
+        return system
+    # The time in each state over a long but finite run, which no anchor can make ill-conditioned.
+    occupation = methods.superlu(rates, topology.exit_rates(rates) / _LONG_RUN)
+    is_likeliest = chain.states == occupation(np.ones(len(guess)), True).argmax()
+    return system if system.is_stopped[is_likeliest] else System(chain, is_likeliest, rates)
+
+
+def _between_visits(system: System, rates: Matrix) -> tuple[np.ndarray, System]:
+    """The time spent in each state between two visits to the one where ``system`` stops."""
+    anchor = int(system.is_stopped.argmax())
     departures = rates[[anchor]].toarray()[0]
-    mass = system.occupation(departures, np.zeros(len(chain.values)))
+    mass = system.occupation(departures, np.zeros(len(system.chain.values)))
     mass[anchor] = 1
     return _normalised(mass), system
 

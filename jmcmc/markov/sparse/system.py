@@ -5,6 +5,7 @@ chain stops with probability 1 from everywhere, which an overlooked well would f
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property
 from typing import TypeVar
 
@@ -110,13 +111,15 @@ class System:
                     return solve()
                 except Unsolved:
                     self.inverse = None
-            self.method = next(self.untried, None)
-            if self.method is None:
-                raise Unsolved
-            try:
-                self.inverse = self._tested(self.method(self.rates, self.leak))
-            except Unsolved:
-                continue
+            self.try_next_method()
+
+    def try_next_method(self) -> None:
+        """Set ``inverse``, if the method passes its test."""
+        self.method = next(self.untried, None)
+        if self.method is None:
+            raise Unsolved
+        with suppress(Unsolved):
+            self.inverse = self._tested(self.method(self.rates, self.leak))
 
     def _tested(self, inverse: methods.Inverse) -> methods.Inverse:
         self.probe_error = np.abs(inverse(self.leak, False) - 1).max()
