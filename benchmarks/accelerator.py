@@ -104,10 +104,10 @@ def main():
     parser.add_argument("--small", action="store_true")
     is_small = parser.parse_args().small
     warnings.simplefilter("ignore", jmcmc.SamplingWarning)
-    jax.config.update("jax_enable_x64", False)  # Importing the peers turned it on.
     print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}")
     header = ("Case", "jmcmc", "Best peer", "Ratio", f"Target of {TARGET_RATIO}")
-    rows = print_table(header, (row(*case) for case in cases(is_small)))
+    with jax.enable_x64(False):  # The CPU's benchmarks turn it on when they are imported.
+        rows = print_table(header, (row(*case) for case in cases(is_small)))
     sys.exit(any(row[-1] == "WRONG" for row in rows))
 
 

@@ -20,19 +20,20 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from unittest import mock
 
-import blackjax
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import jmcmc
-from benchmarks import models, peers
-from benchmarks.posteriors import least_ess
+from benchmarks import models
 from benchmarks.timing import first_and_repeated, print_table, print_target, timed
 from examples import many_posteriors
 from jmcmc.sampling import runner
 
+jax.config.update("jax_enable_x64", True)
+
 KEY = jax.random.key(0)
+BATCH_PEERS = ("chees", "nuts", "nuts_dense")
 # Short warm-ups favour the peers, as long as they are right.
 PEER_WARMUP = 200
 DRAWS_BY_CHAINS = {64: 1000, 1024: 100}
@@ -46,11 +47,18 @@ def vectorised(chain):
     return sampler
 
 
-BATCH_PEERS = {
-    "chees": peers._blackjax_chees,
-    "nuts": vectorised(partial(peers._numpyro, dense=False)),
-    "nuts_dense": vectorised(partial(peers._numpyro, dense=True)),
-}
+def batch_peer(name):
+    """Imported late, so that the processes that measure memory and devices do without them."""
+    import blackjax
+
+    from benchmarks import peers
+
+    return {
+        "chees": peers._blackjax_chees,
+        "nuts": vectorised(partial(peers._numpyro, dense=False)),
+        "nuts_dense": vectorised(partial(peers._numpyro, dense=True)),
+        "blackjax": vectorised(partial(peers._blackjax_nuts, adapt=blackjax.window_adaptation)),
+    }[name]
 
 
 def timed_once_compiled(function, *arguments):
@@ -65,18 +73,19 @@ def chain_scores(logdensity, starts, num_draws, ess_of, peer_names):
         options = {"chain_axis": 0, "num_draws": num_draws, "progress": False}
         return jmcmc.sample(KEY, logdensity, starts, **options).draws
 
+    def theirs(sampler, key, starts):
+        return sampler(logdensity, key, starts, PEER_WARMUP, num_draws)[0]
+
     scores = [ess_of(ours()) / first_and_repeated(ours, repeats=3)[1]]
     for name in peer_names:
-
-        def theirs(key, starts, sampler=BATCH_PEERS[name]):
-            return sampler(logdensity, key, starts, PEER_WARMUP, num_draws)[0]
-
-        draws, seconds = timed_once_compiled(theirs, KEY, starts)
+        draws, seconds = timed_once_compiled(partial(theirs, batch_peer(name)), KEY, starts)
         scores.append(ess_of(draws) / seconds)
     return scores
 
 
 def chains(arguments):
+    from benchmarks.posteriors import least_ess
+
     def row(name, num_chains):
         posterior = models.load(name, arguments.posteriordb)
         starts = np.random.default_rng(0).uniform(-2, 2, (num_chains, posterior.dim))
@@ -101,13 +110,13 @@ def posterior_scores(num_data_sets, num_draws=250):
     """
     truth, *data = many_posteriors.simulate(num_data_sets)
     keys, start = jax.random.split(KEY, num_data_sets), jnp.zeros(many_posteriors.NUM_COEFFICIENTS)
+    sampler = batch_peer("blackjax")
 
     def ours(key, *data):
         logdensity = many_posteriors.logdensity
         return jmcmc.sample(key, logdensity, start, args=data, num_draws=num_draws).draws
 
     def theirs(key, *data):
-        sampler = vectorised(partial(peers._blackjax_nuts, adapt=blackjax.window_adaptation))
         starts = jnp.stack([start] * 4)
         logdensity = lambda x: many_posteriors.logdensity(x, *data)  # noqa: E731
         return sampler(logdensity, key, starts, PEER_WARMUP, num_draws)[0]
@@ -235,7 +244,7 @@ def main():
     )
     commands[staggering].add_argument("--chains", nargs="+", type=int, default=[16, 64])
     commands[staggering].add_argument("--kernels", nargs="+", default=["NUTS", "Slice"])
-    commands[devices].add_argument("--rows", nargs="+", type=int, default=[30, 1000])
+    commands[devices].add_argument("--rows", nargs="+", type=int, default=[30, 500])
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", jmcmc.SamplingWarning)
     arguments.run(arguments)

@@ -38,7 +38,8 @@ def with_automatic_axes(function: Callable[Arguments, T]) -> Callable[Arguments,
         if explicit is None and (ambient.empty or ambient.manual_axes):
             return function(*args, **kwargs)
         args, kwargs = loosened((args, kwargs))
-        with _inner_context(explicit or ambient), advice_on_closures(explicit is not None):
+        context = _inner_context(explicit or ambient, is_traced(args, kwargs) or is_staging())
+        with context, advice_on_closures(explicit is not None):
             result = function(*args, **kwargs)
         if explicit is None or (ambient.empty and not is_traced(result)):
             return result
@@ -67,8 +68,8 @@ def advice_on_closures(has_explicit_axes: bool) -> Iterator[None]:
         ) from error
 
 
-def _inner_context(mesh: AbstractMesh) -> Any:
-    if is_staging() or mesh.manual_axes:
+def _inner_context(mesh: AbstractMesh, is_compiled: bool) -> Any:
+    if is_compiled or mesh.manual_axes:
         return jax.sharding.use_abstract_mesh(automatic(mesh))
     # An eager run places its own arrays. JAX would refuse this inside ``vmap`` or ``grad``.
     with jax.core.eval_context():
