@@ -54,10 +54,12 @@ def batch_peer(name):
     from benchmarks import peers
 
     return {
-        "chees": peers._blackjax_chees,
-        "nuts": vectorised(partial(peers._numpyro, dense=False)),
-        "nuts_dense": vectorised(partial(peers._numpyro, dense=True)),
-        "blackjax": vectorised(partial(peers._blackjax_nuts, adapt=blackjax.window_adaptation)),
+        "chees": peers.blackjax_chees_chains,
+        "nuts": vectorised(partial(peers.numpyro_chain, dense=False)),
+        "nuts_dense": vectorised(partial(peers.numpyro_chain, dense=True)),
+        "blackjax": vectorised(
+            partial(peers.blackjax_nuts_chain, adapt=blackjax.window_adaptation)
+        ),
     }[name]
 
 

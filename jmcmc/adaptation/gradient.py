@@ -24,6 +24,7 @@ _MAX_FITTED_CHAINS = 128
 _LOG_ELASTIC_STEPS = math.log(32)
 # One step cannot make a quarter turn, and two that are longer than they need be overshoot it.
 _LOG_FEWEST_STEPS = math.log(2)
+_LOG_NEARLY_NORMAL_LENGTH = math.log(2.5)
 
 
 class Observation(NamedTuple):
@@ -135,6 +136,8 @@ class GradientAdaptation(Adaptation):
             log_length = xp.minimum(log_length, log_step_size + xp.maximum(most_steps, 1))
             log_length = xp.minimum(log_length, log_step_size + math.log(length.MAX_STEPS))
             is_long_enough = log_length - log_step_size < xp.maximum(kernel.log_num_steps + 0.7, 2)
+        # Width that remains means a target far from normal, which a short window misjudges.
+        is_long_enough &= (log_length < _LOG_NEARLY_NORMAL_LENGTH) | (count * window.stride >= 512)
         retuned = self._retuned(kernel, fit.preconditioner, log_step_size, log_length)
 
         moves = ((coordinates[:, 1:] != coordinates[:, :-1]).any(2) & window.is_used[:, 1:]).sum()

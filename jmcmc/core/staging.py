@@ -169,7 +169,8 @@ def stage(
     data = [*traced.consts, *jax.tree.leaves(dynamic)]
     data = [leaf if isinstance(leaf, jax.Array) else jax.device_put(leaf) for leaf in data]
     description = _describe(jaxpr)
-    identity: Hashable = description.structure
+    # Equations remember the mesh that they were traced under.
+    identity: Hashable = (description.structure, jax.sharding.get_abstract_mesh())
     if differentiable:
         derivatives = tuple(map(_describe_derivative, description.loose_rules))
         identity = (identity, description.jitted_rule_owners, derivatives)

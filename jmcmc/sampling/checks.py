@@ -77,7 +77,7 @@ def problems(health: Health, values: PyTree) -> list[str]:
             "kernel, or make its steps smaller."
         ),
         "divergent": (
-            f"{health.divergence_rate:.2%} of draws had a divergence, and part of the target may "
+            f"{health.divergence_rate:.2%} of transitions diverged, and part of the target may "
             "be out of reach. Write hierarchical scales in non-centred form, declare bounds with "
             "support, or take smaller steps, as with MAMS(target_acceptance=0.99)."
         ),

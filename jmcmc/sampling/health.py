@@ -46,7 +46,7 @@ class Health(NamedTuple):
     resolution: Worst
     """The standard deviation, in units of the gap between neighbouring floats."""
     divergence_rate: AnyArray
-    """As it would be without ``thin``."""
+    """Of transitions."""
     peak_acceptance: AnyArray
     """Of a kernel that diverged: its acceptance where the density is highest, over its mean."""
     num_stuck_chains: AnyArray
@@ -68,12 +68,13 @@ class _Columns(NamedTuple):
 
 
 @np.errstate(all="ignore")
-def examine(draws: Row, landmark: PyTree, is_position: bool, thin: AnyArray = 1) -> Health:
+def examine(draws: Row, landmark: PyTree, is_position: bool, spacing: AnyArray = 1) -> Health:
     """Judge a run's draws.
 
     Args:
         landmark: For many chains, what each would have stored some time before its first draw.
         is_position: Whether the draws are the chains' positions, not what ``record`` made.
+        spacing: The transitions in a draw.
     """
     num_chains, num_draws = draws.logdensity.shape
     enough = max(_ENOUGH_DRAWS // num_chains, _ENOUGH_DRAWS_PER_CHAIN)
@@ -106,7 +107,7 @@ def examine(draws: Row, landmark: PyTree, is_position: bool, thin: AnyArray = 1)
         resolution=_worst(
             xp.where(is_position, columns.resolution, np.inf), sign=-1, ignores_last=True
         ),
-        divergence_rate=(1 - (1 - divergent) ** (1 / thin)).astype(np.float32),
+        divergence_rate=(1 - (1 - divergent) ** (1 / spacing)).astype(np.float32),
         peak_acceptance=xp.stack([np.float32(1), *peaks]).min(),
         num_stuck_chains=num_still * (num_still > still_by_chance),
         logdensity_rounding=abs(logdensity).mean() * jnp.finfo(logdensity.dtype).eps,

@@ -171,12 +171,12 @@ def _draw(
     draws, moments, states = storage.draws, storage.stream and storage.stream.moments, chains.states
     if not is_eager:
         draws, moments, states = spoil((draws, moments, states), is_valid)
-    findings = judge(draws, bookmark, report, is_position=job.engine.record is None)
+    findings = judge(draws, bookmark, is_position=job.engine.record is None)
     ok = is_valid & checks.is_healthy(findings)
     bookmark = bookmark._replace(counter=bookmark.counter + length)
     return Outcome(draws, moments, chains.kernel, states, bookmark, report, findings, ok)
 
 
-def judge(draws: Row, bookmark: Bookmark, report: WarmupReport, is_position: bool) -> health.Health:
-    thin = 1 if bookmark.stride is None else bookmark.stride / report.transitions_per_draw
-    return health.examine(draws, bookmark.landmark, is_position, thin)
+def judge(draws: Row, bookmark: Bookmark, is_position: bool) -> health.Health:
+    spacing = 1 if bookmark.stride is None else bookmark.stride
+    return health.examine(draws, bookmark.landmark, is_position, spacing)

@@ -113,7 +113,7 @@ def _joined(parts: list[Samples]) -> Samples:
     rows = to_host([part.outcome.draws for part in parts])
     draws = jax.tree.map(lambda *leaves: np.concatenate(leaves, 1), *rows)
     is_position = last.settings.recorder() is None
-    findings = judge(draws, last.outcome.bookmark, last.warmup, is_position)
+    findings = judge(draws, last.outcome.bookmark, is_position)
     return _judged(
         replace(last, outcome=last.outcome._replace(draws=jax.device_put(draws))), findings
     )
