@@ -9,6 +9,7 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from jmcmc.core.arrays import is_traced, replace, spoil
+from jmcmc.core.lasting import LastingJvp
 from jmcmc.markov import checks, dense, graph, linear, wide
 from jmcmc.markov.chain import (
     Chain,
@@ -185,7 +186,7 @@ def _class_masses(chain: Chain, classes: Classes) -> PerState:
     return lax.while_loop(lambda carry: carry[1].any(), solve_next, start)[0]
 
 
-@jax.custom_jvp
+@LastingJvp
 def _stationary_with_rule(chain: Chain) -> PerState:
     if isinstance(chain, SparseChain):
         return _sparse(checks.checked(chain), False)[0]
@@ -200,7 +201,7 @@ def _stationary_jvp(primals: tuple, tangents: tuple) -> tuple[PerState, PerState
 _stationary = jax.jit(_stationary_with_rule)
 
 
-@jax.custom_jvp
+@LastingJvp
 def _attach(chain: Chain, mass: PerState, solver: linear.Solver, groups: Labels | None) -> PerState:
     """``mass``, which is stationary for ``chain``, as a function of ``chain``."""
     return mass

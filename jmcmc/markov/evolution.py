@@ -12,6 +12,7 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from jmcmc.core.arrays import AnyArray, any_in_batch, is_traced, matmul, namespace, spoil
+from jmcmc.core.lasting import LastingJvp
 from jmcmc.markov import checks
 from jmcmc.markov.chain import Chain, DenseChain, PerState
 
@@ -187,7 +188,7 @@ def _stepper(chain: Chain, ticks: Array) -> Callable[[PerState], PerState]:
     return lambda mass: normalised(move(mass))
 
 
-@jax.custom_jvp
+@LastingJvp
 def _advance(chain: Chain, mass: PerState, ticks: Array, count: Array) -> PerState:
     step = _stepper(chain, ticks)
     return lax.fori_loop(jnp.int32(0), count, lambda _, mass: step(mass), mass)

@@ -16,6 +16,7 @@ from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Float
 
+from jmcmc.core.lasting import LastingJvp
 from jmcmc.markov import dense
 from jmcmc.markov.chain import Chain, Mask, PerEdge, PerState, SparseChain
 from jmcmc.markov.sparse.bridge import SparseSolver
@@ -45,7 +46,7 @@ def solver_of(chain: Chain, is_stopped: Mask) -> Solver:
     return build(lax.stop_gradient(chain), is_stopped)
 
 
-@jax.custom_jvp
+@LastingJvp
 def potential(chain: Chain, solver: Solver, source: Float[Array, "n *k"]) -> Float[Array, "n *k"]:
     """The expected sum of ``source`` along a path, its value where the path stops included."""
     return solver.potential(source)

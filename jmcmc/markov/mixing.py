@@ -11,6 +11,7 @@ from jaxtyping import Float
 
 from jmcmc.core.arrays import is_traced, spoil, to_host
 from jmcmc.core.inputs import as_float_array
+from jmcmc.core.lasting import LastingJvp
 from jmcmc.markov import checks
 from jmcmc.markov.chain import Chain, PerState
 from jmcmc.markov.equilibrium import stationary_of
@@ -94,7 +95,7 @@ def _mixing_time(chain: Chain, limit: PerState, epsilon: Array) -> Array:
     return jnp.where(is_early(identity), time + unit, 0) + 0 * limit.sum()
 
 
-@jax.custom_jvp
+@LastingJvp
 def _crossing(chain: Chain, limit: PerState, epsilon: Array, time: Array) -> Array:
     """``time``, at which the worst distance equals ``epsilon``, as a function of the rest."""
     return time

@@ -11,6 +11,7 @@ from jaxtyping import Float
 
 from jmcmc.core import guard
 from jmcmc.core.arrays import any_in_batch, matmul, spoil
+from jmcmc.core.lasting import LastingJvp
 from jmcmc.markov import checks, graph
 from jmcmc.markov.chain import Chain, SparseChain
 from jmcmc.markov.dense import DenseSolver
@@ -100,7 +101,7 @@ def _general_mode(matrix: Array, mass: Array, choose: Callable) -> Mode:
     return values[index], left[:, index].conj() * scale, right[:, index] / scale
 
 
-@jax.custom_jvp
+@LastingJvp
 def _eigenvalue(matrix: Array, mode: Mode) -> Array:
     """The eigenvalue of ``mode`` as a function of its matrix."""
     return mode[0]
@@ -117,7 +118,7 @@ def _eigenvalue_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     return _eigenvalue(matrix, mode), change
 
 
-@jax.custom_jvp
+@LastingJvp
 def _eigenvector(matrix: Array, mode: Mode) -> Array:
     """Only second derivatives differentiate this, so only they need the eigenvalue to be simple."""
     return mode[2]
@@ -132,7 +133,7 @@ def _eigenvector_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     return vector, jnp.linalg.solve(bordered, jnp.append(-matmul(tangents[0], vector), 0))[:-1]
 
 
-@jax.custom_jvp
+@LastingJvp
 def _sparse_gap(chain: Chain) -> Array:
     return _sparse_gap_and_slopes(chain)[0]
 

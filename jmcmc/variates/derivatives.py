@@ -18,6 +18,7 @@ from jaxtyping import Bool, PyTree
 
 from jmcmc.core.arrays import is_traced, select
 from jmcmc.core.guard import NotDifferentiableError, refuse_derivative, sensitivity
+from jmcmc.core.lasting import LastingJvp
 
 Check = Callable[[PyTree, PyTree], Bool[Array, ""]]
 """Whether derivatives are right, given the parameters being differentiated and the others."""
@@ -40,7 +41,7 @@ def slope(function: Callable[[Array], Array], points: Array) -> Array:
     return jax.jvp(function, (points,), (jnp.ones_like(points),))[1]
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
+@partial(LastingJvp, num_static=1)
 def as_root(residual: Callable[[PyTree, Array], Array], parameters: PyTree, roots: Array) -> Array:
     """``roots``, with derivatives of any order that keep each ``residual`` as it is."""
     return roots
@@ -65,7 +66,7 @@ def _root_tangent(
     return push * jnp.where(is_lost, 0, -1 / jnp.where(is_lost, 1, rate))
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+@partial(LastingJvp, num_static=2)
 def _checked_zero(check: Check, message: str, parameters: PyTree) -> Array:
     return jnp.zeros((), np.float32)
 

@@ -1,4 +1,5 @@
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -82,3 +83,17 @@ def test_a_time_beyond_the_float_range_is_refused():
 def test_a_traced_target_out_of_range_gives_nan(x64):
     times = jax.vmap(markov.hitting_times, (None, 0))(clusters(0.1), np.array([0, SIZE]))
     assert np.isfinite(times[0]).all() and np.isnan(times[1]).all()
+
+
+def test_both_kinds_of_derivative_in_a_batch_of_small_chains():
+    chains = np.random.default_rng(0).dirichlet(np.ones(4), (3, 4))
+
+    def times(P):
+        return markov.hitting_times(P, 3)[:3]
+
+    def plain(P):
+        generator = P - jnp.diag(P.sum(1))
+        return jnp.linalg.solve(-generator[:3, :3], np.ones(3))
+
+    ours, exact = (jax.jit(jax.vmap(jax.hessian(f)))(chains) for f in (times, plain))
+    np.testing.assert_allclose(ours, exact, rtol=1e-9, atol=1e-9)
