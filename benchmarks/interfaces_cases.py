@@ -167,7 +167,7 @@ def of_draws(function, *extras, peer=None):
 
 DIAGNOSTICS = [
     *map(of_draws, (diagnostics.ess, diagnostics.rhat, diagnostics.mcse, diagnostics.summary)),
-    of_draws(diagnostics.autocorrelation, peer=("ArviZ", partial(arviz.autocorr, axis=1))),
+    of_draws(diagnostics.autocorrelation, peer=("NumPy", by_hand.autocorrelation)),
     of_draws(diagnostics.nested_rhat, 2)._replace(peer=None),
 ]
 

@@ -1,7 +1,7 @@
 """What one writes by hand in NumPy, where no library has the function.
 
-These check nothing and use LU. Each is told the structure of its chain: irreducible, or with
-states 0 and 1 absorbing.
+These check nothing. The solves use LU, and are told the structure of their chain: irreducible, or
+with states 0 and 1 absorbing.
 """
 
 import numpy as np
@@ -88,3 +88,10 @@ def is_reversible(P):
 def metropolis(log_weights, proposal):
     accepted = np.minimum(proposal, proposal.T * np.exp(log_weights - log_weights[:, None]))
     return accepted + np.diag(1 - accepted.sum(1))
+
+
+def autocorrelation(draws):
+    length = draws.shape[1]
+    spectrum = np.fft.rfft(draws - draws.mean(1, keepdims=True), 2 * length, axis=1)
+    covariance = np.fft.irfft(abs(spectrum) ** 2, axis=1)[:, :length].mean(0)
+    return covariance / covariance[0]

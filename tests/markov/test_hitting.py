@@ -85,7 +85,7 @@ def test_a_traced_target_out_of_range_gives_nan(x64):
     assert np.isfinite(times[0]).all() and np.isnan(times[1]).all()
 
 
-def test_both_kinds_of_derivative_in_a_batch_of_small_chains():
+def test_both_kinds_of_derivative_in_a_batch_of_small_chains(x64):
     chains = np.random.default_rng(0).dirichlet(np.ones(4), (3, 4))
 
     def times(P):
