@@ -140,8 +140,10 @@ def test_eager_calls_compile_nothing_and_return_the_kind_of_their_input(caplog):
 
 
 def test_input_as_users_have_it():
-    for draws in (CHAINS.tolist(), pd.DataFrame(CHAINS), np.asfortranarray(CHAINS)):
+    for draws in (CHAINS.tolist(), np.asfortranarray(CHAINS)):
         assert ess(draws) == ess(CHAINS)
+    with pytest.raises(TypeError, match="rows would be taken for chains"):
+        ess(pd.DataFrame(CHAINS))
     for narrow in (CHAINS.astype(np.float16), CHAINS.astype(jnp.bfloat16)):
         assert ess(narrow) == ess(narrow.astype(np.float32))
     assert ess(np.zeros((4, 100, 0, 2))).shape == (0, 2)

@@ -62,7 +62,7 @@ def test_each_block_tunes_itself_and_the_run_resumes():
 
     kernel = Gibbs([("bits", FLIP), (("rate", "x"), MAMS()), ("far", RandomWalk())])
     start = mixed.START | {"far": 0.0}
-    samples = jmcmc.sample(KEY, logdensity, start, kernel=kernel, support=mixed.SUPPORT)
+    samples = jmcmc.sample(KEY, logdensity, start, kernel=kernel, support=mixed.SUPPORT, thin=4)
     assert samples.kernel.kernels[0].num_moves == 2
     for run in (samples, jmcmc.resume(logdensity, samples)):
         mixed.assert_follows(run.draws)
