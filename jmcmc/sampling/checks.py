@@ -77,9 +77,9 @@ def problems(health: Health, values: PyTree) -> list[str]:
             "kernel, or make its steps smaller."
         ),
         "divergent": (
-            f"{health.divergence_rate:.2%} of transitions diverged, and part of the target may "
-            "be out of reach. Write hierarchical scales in non-centred form, declare bounds with "
-            "support, or take smaller steps, as with MAMS(target_acceptance=0.99)."
+            f"{health.divergence_rate:.2%} of transitions had a divergence, and part of the target "
+            "may be out of reach. Write hierarchical scales in non-centred form, declare bounds "
+            "with support, or take smaller steps, as with MAMS(target_acceptance=0.99)."
         ),
         "rhat": (
             f"R-hat is {health.rhat.value:.3g} for {name(health.rhat)}: chains disagree, or are "
