@@ -17,7 +17,7 @@ def to_arviz(
     samples: Any,
     *,
     coords: Mapping[str, Any] | None = None,
-    dims: Mapping[str, Sequence[str]] | None = None,
+    dims: Mapping[str, str | Sequence[str]] | None = None,
     log_likelihood: Callable[[PyTree], PyTree] | None = None,
 ) -> Any:
     """An ``InferenceData`` with ArviZ 0.x, and an ``xarray.DataTree`` with ArviZ 1.x.
@@ -31,7 +31,9 @@ def to_arviz(
         dims: For each variable, the names of its dimensions after chain and draw.
         log_likelihood: From one draw to the log likelihood of each observation, for ``arviz.loo``.
 
-    >>> arviz.summary(jmcmc.to_arviz(samples))
+    >>> samples = jmcmc.sample(key, lambda x: -x @ x / 2, jnp.zeros(3))
+    >>> jmcmc.to_arviz(samples, dims={"x": ["axis"]})["posterior"]["x"].dims
+    ('chain', 'draw', 'axis')
     """
     arviz = require("arviz")
     draws = draws_of(samples)
@@ -42,13 +44,29 @@ def to_arviz(
         groups["log_likelihood"] = named({"y": terms} if eqx.is_array(terms) else terms)
     groups = {group: _renamed(arrays) for group, arrays in groups.items() if arrays}
 
-    dims = {_legal(name): list(axes) for name, axes in (dims or {}).items()}
-    variables = [name for arrays in groups.values() for name in arrays]
-    if unknown := [name for name in dims if name not in variables]:
-        raise ValueError(f"dims names {unknown}, but the variables are {variables}.")
+    dims = {
+        _legal(name): [axes] if isinstance(axes, str) else list(axes)
+        for name, axes in (dims or {}).items()
+    }
+    _check_dims(dims, list(groups.values()))
     if arviz.__version__.startswith("0."):
         return arviz.from_dict(**groups, coords=coords, dims=dims)
     return arviz.from_dict(groups, coords=coords, dims=dims, sample_dims=["chain", "draw"])
+
+
+def _check_dims(dims: dict[str, list[str]], groups: list[dict[str, np.ndarray]]) -> None:
+    variables = [name for arrays in groups for name in arrays]
+    if unknown := [name for name in dims if name not in variables]:
+        raise ValueError(f"dims names {unknown}, but the variables are {variables}.")
+    for arrays in groups:
+        for name in arrays.keys() & dims:
+            if len(dims[name]) > len(shape := arrays[name].shape[2:]):
+                raise ValueError(f"dims gives {name!r} {dims[name]}, but a draw has shape {shape}.")
+            if hidden := sorted(arrays.keys() & dims[name]):
+                raise ValueError(
+                    f"dims names a dimension after the variable {hidden[0]!r}, which ArviZ would "
+                    "then drop. Give the dimension another name."
+                )
 
 
 def _legal(name: str) -> str:

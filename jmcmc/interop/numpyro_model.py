@@ -34,14 +34,18 @@ _FIXED_SEED = np.zeros(2, np.uint32)
 def from_numpyro(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "NumPyroTarget":
     """The posterior of ``model(*args, **kwargs)``, as a density of its latent sites.
 
-    >>> target = jmcmc.from_numpyro(model, x, y=y)
-    >>> samples = target.sample(key)
+    >>> import numpyro
+    >>> from numpyro.distributions import Normal
+    >>> def model(y):
+    ...     numpyro.sample("y", Normal(numpyro.sample("mean", Normal())), obs=y)
+    >>> jmcmc.from_numpyro(model, jnp.ones(5)).sample(key).draws["mean"].shape
+    (4, 1000)
     """
     require("numpyro")
     require_callable("model", model, "that calls numpyro.sample")
     try:
         return NumPyroTarget(partial(model, *args, **kwargs))
-    except (TypeError, AttributeError) as error:
+    except (TypeError, AttributeError, IndexError) as error:
         error.add_note(
             "This arose in tracing the model. If its data are lists, pandas objects or NumPy "
             "arrays, pass them through jax.numpy.asarray."
@@ -97,7 +101,7 @@ class NumPyroTarget:
     def record(self, position: Sites) -> Sites:
         """The latent and the deterministic sites."""
         return {
-            name: jnp.asarray(site["value"])
+            name: jax.tree.map(jnp.asarray, site["value"])
             for name, site in self._sites(position).items()
             if name in self._free_shapes or site["type"] == "deterministic"
         }
@@ -129,8 +133,16 @@ class NumPyroTarget:
         """``jmcmc.sample`` from scattered starts, with the deterministic sites among the draws.
 
         A site whose bounds depend on other sites moves in unconstrained coordinates, so that the
-        chains meet no wall there. ``record`` receives the latent and the deterministic sites.
+        chains meet no wall there; kernels know it as ``"name (unconstrained)"``. ``record``
+        receives the latent and the deterministic sites.
         """
+        if self._discrete and options.get("kernel") is None:
+            raise TypeError(
+                f"The latent sites {self._discrete} are discrete, and are not summed out. If they "
+                "are data, pass it for their obs=. Otherwise use MixtureSameFamily, or pass "
+                "kernel=jmcmc.Gibbs(...) with a block such as "
+                f"({self._discrete[0]!r}, jmcmc.Metropolis(proposal))."
+            )
 
         def start(key: Array) -> Sites:
             found = _search(self._probe, self._origin, noise.seed_of(key))

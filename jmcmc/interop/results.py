@@ -31,13 +31,14 @@ def draws_of(samples: Any) -> PyTree:
 
 
 def named(draws: PyTree) -> dict[str, np.ndarray]:
-    """Each array under the name that ``summary`` gives it."""
+    """Each array under the name that ``summary`` gives it, in a dtype that has arithmetic."""
     arrays: dict[str, np.ndarray] = {}
     for path, leaf in jax.tree.leaves_with_path(as_draws(draws)):
         if (name := leaf_name(path)) in arrays:
             raise ValueError(f"Two leaves of the draws are both named {name!r}. Rename one.")
         is_half = leaf.dtype.kind not in "biu" and leaf.dtype.itemsize < 4
-        arrays[name] = np.asarray(leaf, np.float32 if is_half else None)
+        dtype = np.int8 if leaf.dtype == bool else np.float32 if is_half else leaf.dtype
+        arrays[name] = np.asarray(leaf, dtype)
     return arrays
 
 

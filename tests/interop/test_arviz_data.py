@@ -12,7 +12,7 @@ def test_arviz_summarises_and_plots_a_run(funnel):
     data = to_arviz(
         funnel,
         coords={"side": ["left", "right"]},
-        dims={"group.x": ["side"]},
+        dims={"group.x": "side"},
         log_likelihood=lambda draw: -jnp.abs(jnp.tanh(draw["group"]["x"])),
     )
     table, ours = arviz.summary(data, round_to="none"), funnel.summary()
@@ -40,7 +40,17 @@ def test_names_that_xarray_would_misread_are_kept_apart():
             to_arviz(clashing)
 
 
+def test_arviz_summarises_booleans():
+    flags = np.random.default_rng(0).random((2, 50)) < 0.3
+    mean = arviz.summary(to_arviz(flags), round_to="none")["mean"]
+    np.testing.assert_allclose(mean, flags.mean())
+
+
 def test_bad_input(funnel):
+    with pytest.raises(ValueError, match="after the variable 'log_scale'"):
+        to_arviz(funnel, dims={"group.x": ["log_scale"]})
+    with pytest.raises(ValueError, match=r"a draw has shape \(\)"):
+        to_arviz(funnel, dims={"log_scale": ["side"]})
     with pytest.raises(ValueError, match=r"dims names \['x'\]"):
         to_arviz(funnel, dims={"x": ["side"]})
     with pytest.raises(ValueError, match="batch of runs"):

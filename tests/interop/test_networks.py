@@ -22,7 +22,8 @@ def assert_gaussian(draws, mean, variance):
 
 
 def import_nnx():
-    return pytest.importorskip("flax.nnx", reason="Flax lags behind this JAX", exc_type=ImportError)
+    """Flax 0.12.12 imports a private name that JAX 0.12.2 no longer has."""
+    return pytest.importorskip("flax.nnx", exc_type=ImportError)
 
 
 def equinox_network():

@@ -100,8 +100,21 @@ def test_only_the_bounds_that_are_fixed_become_supports():
         "fixed": (-1, 1),
         "chained": (-np.inf, 9),
     }
-    with pytest.raises(TypeError, match=r"\['count'\] has dtype int32"):
-        jmcmc.sample(KEY, target.logdensity, start, support=target.support)
+    with pytest.raises(TypeError, match=r"\['count'\] are discrete"):
+        target.sample(KEY)
+
+
+def test_a_discrete_site_beside_a_moving_bound_is_sampled_by_gibbs():
+    def model():
+        top = numpyro.sample("top", dist.Beta(2, 2))
+        coin = numpyro.sample("coin", dist.Bernoulli(numpyro.sample("bias", dist.Uniform(0, top))))
+        numpyro.deterministic("faces", {"heads": coin, "tails": 1 - coin})
+
+    flip = jmcmc.Metropolis(jmcmc.proposals.Flip())
+    kernel = jmcmc.Gibbs([(("top", "bias (unconstrained)"), jmcmc.MAMS()), ("coin", flip)])
+    draws = jmcmc.from_numpyro(model).sample(KEY, kernel=kernel, num_draws=2000).draws
+    assert_mean(draws["bias"], 1 / 4)
+    assert_mean(draws["faces"]["tails"], 3 / 4)
 
 
 def test_a_start_is_found_where_the_centre_has_no_density():
@@ -146,6 +159,12 @@ def test_models_that_cannot_be_sampled_are_refused():
 
 @pytest.mark.parametrize("container", [list, pd.Series])
 def test_data_that_numpyro_cannot_take_gets_a_remedy(container):
+    def indexed(groups):
+        numpyro.factor("fit", numpyro.sample("effect", dist.Normal().expand([2]))[groups])
+
+    with pytest.raises((TypeError, IndexError), match=r"numpy\.asarray"):
+        jmcmc.from_numpyro(indexed, container([0, 1]))
+
     def model(x):
         numpyro.sample("y", dist.Normal(x * numpyro.sample("slope", dist.Normal())), obs=x)
 

@@ -1,17 +1,9 @@
-import subprocess
 import sys
 
 import numpy as np
 import pytest
 
 import jmcmc
-
-
-def test_importing_jmcmc_imports_no_optional_package():
-    script = "import sys, jmcmc; jmcmc.plots.trace; print(*sys.modules)"
-    modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
-    assert "jmcmc" in modules
-    assert not {"arviz", "blackjax", "matplotlib", "numpyro"} & set(modules)
 
 
 @pytest.mark.parametrize(

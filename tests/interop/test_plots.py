@@ -45,6 +45,12 @@ def test_trace_shows_each_chain_of_what_is_named(funnel):
     np.testing.assert_array_equal(shown, np.asarray(funnel.draws["group"]["x"])[..., 1])
 
 
+def test_a_name_may_be_a_row_or_lack_spaces():
+    draws = {"L": RNG.normal(size=(2, 9, 2, 2)), "Lx": RNG.normal(size=(2, 9))}
+    for names, expected in [("L[1]", ["L[1, 0]", "L[1, 1]"]), ("L[0,1]", ["L[0, 1]"])]:
+        assert [axes.get_title("left") for axes in plots.rank(draws, names).axes] == expected
+
+
 def test_pairs_marks_every_divergence(funnel):
     figure = plots.pairs(funnel, ["group.x[1]", "log_scale"])
     is_divergent = np.asarray(funnel.info.is_divergent)
@@ -112,7 +118,7 @@ def test_convergence_says_that_a_periodic_chain_never_mixes():
 @pytest.mark.parametrize(
     ("draw", "error", "message"),
     [
-        (lambda: plots.trace({"a": np.ones((2, 5))}, "b"), ValueError, r"only \['a'\]"),
+        (lambda: plots.trace({"a": np.ones((2, 5))}, "b"), ValueError, r"only {'a': \(\)}"),
         (lambda: plots.trace(np.ones(5)), ValueError, "chains, draws"),
         (lambda: plots.rank(np.full((2, 5), np.nan)), ValueError, "x has NaN"),
         (lambda: plots.pairs(np.ones((2, 5)), figure=plt.gca()), TypeError, "subfigures"),

@@ -43,13 +43,21 @@ def select(samples: Any, names: Names, limit: int) -> Selection:
     for name, values in scalars.items():
         if not np.isfinite(values).all():
             raise ValueError(f"{name} has NaN or infinite draws. Leave it out with names=.")
-        scalars[name] = values.astype(np.int8) if values.dtype == bool else values
     is_divergent = statistics_of(samples).get("diverging", np.zeros(values.shape, bool))
     return Selection(scalars, is_divergent, notes)
 
 
 def _under(wanted: str, scalars: dict[str, Any], arrays: dict[str, Any]) -> list[str]:
-    prefixes = (f"{wanted}[", f"{wanted}.")
-    if found := [name for name in scalars if name == wanted or name.startswith(prefixes)]:
+    """A scalar, or those of a subtree, of a leaf or of a row. Indices need no spaces."""
+    if wanted in scalars:
+        return [wanted]
+    stem, bracket, index = str(wanted).rpartition("[")
+    if bracket and wanted not in arrays:
+        stem += "[" + ", ".join(map(str.strip, index.removesuffix("]").split(",")))
+        prefixes = (f"{stem}]", f"{stem},")
+    else:
+        prefixes = (f"{wanted}[", f"{wanted}.")
+    if found := [name for name in scalars if name.startswith(prefixes)]:
         return found
-    raise ValueError(f"names holds {wanted!r}, but the draws have only {list(arrays)!r:.200}.")
+    shapes = {name: array.shape[2:] for name, array in arrays.items()}
+    raise ValueError(f"names holds {wanted!r}, but the draws have only {shapes!r:.200}.")
