@@ -6,7 +6,7 @@ from scipy import linalg, sparse
 
 from benchmarks import markov_chains
 from jmcmc import markov
-from jmcmc.markov.sparse import methods
+from jmcmc.markov.sparse import banded, methods, topology
 from tests.markov.chains import SIZE, Exact, as_sparse, assert_close, awkward
 
 pytestmark = pytest.mark.usefixtures("x64")
@@ -98,3 +98,49 @@ def test_a_long_queue_with_a_weak_drift_and_shallow_traps(seed):
     dense = rates[:head, :head].toarray()
     exact = linalg.null_space((dense - np.diag(dense.sum(1))).T)[:, 0]
     np.testing.assert_allclose(mass[:head], exact / exact.sum(), atol=1e-11)
+
+
+@pytest.mark.parametrize(("chance", "depth"), [(1e-15, 1), (0.1, 20), (0.01, 30)])
+@pytest.mark.parametrize("door", range(4))
+def test_iterative_methods_find_a_trap_that_is_rarely_entered(chance, depth, door, monkeypatch):
+    """A corridor leads from a random graph to one state that holds most of the mass."""
+    monkeypatch.setattr(topology, "NARROW", 20)
+    size = 300
+    P, mass = markov_chains.random_graph(size)
+    rates = sparse.block_diag([P, sparse.csr_array((31, 31))], "lil")
+    way = np.append(door, size + np.arange(depth + 1))
+    rates[way[:-1], way[1:]], rates[size:, door] = chance, 1 - chance
+    rates[way[-1], door] = chance ** (depth + 1) / size
+    Q = markov.Rates(sparse.csr_array(rates - sparse.diags_array(rates.sum(1))))
+    on_way = mass[door] * np.append(chance ** np.arange(1, depth + 1), size)
+    exact = np.concatenate([mass, on_way, np.zeros(30 - depth)])
+    assert np.abs(markov.stationary(Q) - exact / exact.sum()).sum() < 1e-10
+    if door == 0:
+        dense = markov.Rates(Q.Q.to_scipy().toarray())
+        assert_close(markov.hitting_times(Q, 50), markov.hitting_times(dense, 50), 1e-10)
+
+
+@pytest.mark.parametrize("width", [1, 2, 3, 8])
+def test_banded_elimination_keeps_relative_accuracy(width):
+    rng = np.random.default_rng(width)
+    for size in range(width + 1, 20):
+        offsets = sorted({-width, -1, 1, width})
+        bands = [rng.lognormal(0, 8, size - abs(offset)) for offset in offsets]
+        rates = sparse.diags_array(bands, offsets=offsets, format="csr")
+        mass = banded.stationary(rates)
+        inflow, outflow = mass @ rates, mass * rates.sum(1)
+        assert mass.min() > 0
+        assert_close(inflow, outflow, 1e-13)
+
+
+@pytest.mark.parametrize("centres", [[0], [9_000], [30_000], [3_000, 20_000]])
+def test_banded_elimination_follows_one_deep_well_and_declines_two(centres):
+    states = np.arange(30_000)
+    nearest = np.array(centres)[np.abs(states[:, None] - centres).argmin(1)]
+    up = np.where(states < nearest, 1, 0.1)[:-2]
+    rates = sparse.diags_array([up, np.full(len(states) - 1, 0.6)], offsets=[2, -1], format="csr")
+    with np.errstate(all="ignore"):
+        mass = banded.stationary(rates)
+    assert (mass is None) == (len(centres) > 1)
+    if mass is not None:
+        assert_close(mass @ rates, mass * rates.sum(1), 1e-13, 1e-280)

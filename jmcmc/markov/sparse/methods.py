@@ -15,17 +15,16 @@ Inverse = Callable[[np.ndarray, bool], np.ndarray]
 """``inverse(source, transposed)``"""
 Method = Callable[[Matrix, np.ndarray], Inverse]
 
-NARROW = 1_200
 _WIDEST_TO_FACTORISE = 5_000
 _MAX_ENTRIES = 50_000_000
 _MAX_WORK = 1_000_000_000
+_DEEPEST_TRAP = 2_000
 
 
 def candidates(rates: Matrix) -> Iterator[Method]:
     """The methods worth trying, the cheapest first."""
-    size = rates.shape[0]
-    width = size if size <= NARROW else topology.width(rates)
-    if width > NARROW:
+    width = topology.width(rates)
+    if width > topology.NARROW:
         yield krylov
     if width <= _WIDEST_TO_FACTORISE:
         yield superlu
@@ -50,19 +49,32 @@ def superlu(rates: Matrix, leak: np.ndarray) -> Inverse:
 
 
 def krylov(rates: Matrix, leak: np.ndarray) -> Inverse:
+    """Its tolerance is on a norm, so each unknown is measured in its own unit of time."""
     exits = topology.exit_rates(rates) + leak
-    matrix = sparse.eye_array(len(leak), format="csr") - sparse.diags_array(1 / exits) @ rates
+    jumps = sparse.diags_array(1 / exits) @ rates
+    unit = _time_scales(jumps, 1 / exits)
+    jumps.data *= unit[jumps.indices] / unit[topology.rows_of(jumps)]
+    matrix = sparse.eye_array(len(leak), format="csr") - jumps
     iterate = partial(linalg.gcrotmk, rtol=1e-8, m=15, k=5, maxiter=60)
 
     def inverse(source: np.ndarray, transposed: bool) -> np.ndarray:
-        values, failed = (
-            iterate(matrix.T, source) if transposed else iterate(matrix, source / exits)
-        )
+        before, after = (unit, 1 / (unit * exits))[:: 1 if transposed else -1]
+        values, failed = iterate(matrix.T if transposed else matrix, source * before)
         if failed:
             raise Unsolved
-        return values / exits if transposed else values
+        return values * after
 
     return inverse
+
+
+def _time_scales(jumps: Matrix, waits: np.ndarray) -> np.ndarray:
+    """Roughly the longest expected wait that lies ahead of each state, counting rare traps."""
+    for _ in range(_DEEPEST_TRAP):
+        ahead = jumps @ waits
+        if (ahead <= 2 * waits).all():
+            return waits
+        waits = np.maximum(waits, ahead)
+    raise Unsolved
 
 
 def eliminate(rates: Matrix, leak: np.ndarray) -> Inverse:

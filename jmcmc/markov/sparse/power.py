@@ -19,26 +19,54 @@ _STEPS_TO_HALVE = 16
 
 def iterate(rates: Matrix) -> tuple[np.ndarray, bool]:
     """A guess at the stationary distribution, and whether it is verified."""
-    size, exits = rates.shape[0], topology.exit_rates(rates)
+    exits = topology.exit_rates(rates)
     if not exits.all():
         return 1.0 * (exits == 0), False
     chances = np.empty(rates.nnz, np.float32)
     np.divide(rates.data, np.repeat(exits, np.diff(rates.indptr)), out=chances)
     jumps = sparse.csr_array((chances, rates.indices, rates.indptr), rates.shape)
-    mass = np.full(size, 1 / size)
+    flux = exits / exits.sum()
+
+    def residual_of(flux: np.ndarray) -> np.ndarray:
+        return flux / exits @ rates - flux
+
     for _ in range(_MAX_ROUNDS):
-        residual = mass @ rates - mass * exits
-        error = np.abs(residual / exits).sum()
+        residual = residual_of(flux)
+        error = np.abs(residual).sum()
         if error < _TOLERANCE:
-            return mass, _forgets_its_start(jumps)
-        scale = np.abs(residual).max()
+            is_verified = _settles(residual_of, flux, residual, exits) and _forgets_its_start(jumps)
+            return _mass(flux, exits), is_verified
         goal = max(_FLOAT32_GAIN, _TOLERANCE / error / 2)
-        total, is_converging = _sum_of_powers(jumps.T, (residual / scale).astype(np.float32), goal)
-        mass = np.maximum(mass + total * scale / exits, 0)
-        mass /= mass.sum()
+        total, is_converging = _sum_of_powers(jumps.T, (residual / error).astype(np.float32), goal)
+        flux = np.maximum(flux + total * error, 0)
+        flux /= flux.sum()
         if not is_converging:
             break
-    return mass, False
+    return _mass(flux, exits), False
+
+
+def _mass(flux: np.ndarray, exits: np.ndarray) -> np.ndarray:
+    mass = flux / exits
+    return mass / mass.sum()
+
+
+def _settles(
+    residual_of: Callable, flux: np.ndarray, residual: np.ndarray, exits: np.ndarray
+) -> bool:
+    """Take plain steps in place, until no error in the flux could matter to the slowest state.
+
+    A trap that is rarely entered and as rarely left has much mass, but next to no flux.
+    """
+
+    def step(residual: np.ndarray) -> np.ndarray:
+        flux[:] = flux + residual
+        return residual_of(flux)
+
+    def doubt(residual: np.ndarray) -> float:
+        unexplained = np.maximum(np.abs(residual) - _TOLERANCE * flux, 0).sum()
+        return 0 if unexplained <= _TOLERANCE * exits.min() * (flux / exits).sum() else unexplained
+
+    return _shrinks(step, residual, doubt, 0)
 
 
 def _sum_of_powers(matrix: Matrix, term: np.ndarray, goal: float) -> tuple[np.ndarray, bool]:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from jmcmc.markov.chain import Chain, Mask, SparseChain
-from jmcmc.markov.sparse import methods, power, reversible, topology
+from jmcmc.markov.sparse import banded, methods, power, reversible, topology
 from jmcmc.markov.sparse.bridge import Unsolved
 from jmcmc.markov.sparse.system import System, remember
 from jmcmc.markov.sparse.topology import Matrix
@@ -48,9 +48,11 @@ def _solve(
     # A misfit of a few roundings is no more than storing the entries has already done.
     if balance is not None and guess is not None and balance.misfit <= 64 * rounding:
         return guess, None
+    if (mass := banded.stationary(rates)) is not None:
+        return _normalised(mass), None
     # A small chain is factorised, which gets even its least probabilities right.
     iterated, has_converged = power.iterate(rates)
-    if has_converged and size > methods.NARROW:
+    if has_converged and size > topology.NARROW:
         return iterated, None
     root, is_closed = topology.classes_of(rates)
     if np.ptp(root[is_closed]) > 0:
@@ -64,7 +66,7 @@ def _solve(
     is_nearly_balanced = balance is not None and balance.misfit <= min(1e-4, 5e4 * rounding)
     if not is_nearly_balanced or guess is None:
         return _between_visits(_stopped_at_a_likely_state(chain, rates, iterated), rates)
-    if topology.width(rates) > methods.NARROW:
+    if topology.width(rates) > topology.NARROW:
         return guess, None
     return _between_visits(System(chain, chain.states == guess.argmax(), rates), rates)
 

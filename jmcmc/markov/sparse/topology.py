@@ -12,6 +12,9 @@ from jmcmc.markov.chain import Chain, Mask, SparseChain
 Matrix = Any
 """A ``scipy.sparse.csr_array`` of float64 rates, with no diagonal and no stored zero."""
 
+NARROW = 1_200
+"""Up to this width, a chain is cheap to factorise."""
+
 
 def adjacency(chain: Chain) -> Matrix:
     if isinstance(chain, SparseChain):
@@ -108,10 +111,21 @@ def cycles(chain: Chain, root: np.ndarray, is_closed_root: Mask) -> tuple[np.nda
     return period, depth % period
 
 
+def bandwidth(rates: Matrix) -> int:
+    """The longest move, in the given order of the states."""
+    rates.sort_indices()
+    (states,) = np.nonzero(np.diff(rates.indptr))
+    lowest, highest = (
+        rates.indices[rates.indptr[states]],
+        rates.indices[rates.indptr[states + 1] - 1],
+    )
+    return int(np.maximum(states - lowest, highest - states).max(initial=0))
+
+
 def width(rates: Matrix) -> int:
-    """The bandwidth after reverse Cuthill-McKee: roughly the largest dense block of an LU."""
-    if not rates.nnz:
-        return 0
+    """Roughly the largest dense block of an LU: the bandwidth, reordered unless it is narrow."""
+    if (given := bandwidth(rates)) <= NARROW:
+        return given
     position = np.empty(rates.shape[0], np.int32)
     position[csgraph.reverse_cuthill_mckee(rates)] = np.arange(rates.shape[0])
     return int(np.abs(position[rows_of(rates)] - position[rates.indices]).max())
