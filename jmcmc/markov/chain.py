@@ -1,6 +1,7 @@
 """The forms of a chain: what users pass, and the weighted graph that algorithms see."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +13,7 @@ from jaxtyping import Bool, Float, Int
 
 from jmcmc.core.arrays import AnyArray, is_traced, matmul, namespace, replace, to_host
 from jmcmc.core.inputs import as_count, as_float_array
-from jmcmc.markov import labels, lanes
+from jmcmc.markov import labels, lanes, segments
 
 PerState = Float[AnyArray, " n"]
 PerEdge = Float[AnyArray, "..."]
@@ -143,6 +144,10 @@ class Chain(ABC):
     def sum_in(self, per_edge: AnyArray) -> AnyArray: ...
 
     @abstractmethod
+    def carrier(self, weights: PerEdge) -> Callable[[PerState], PerState]:
+        """A function that gives what arrives at each state when mass moves along ``weights``."""
+
+    @abstractmethod
     def transposed(self) -> "Chain": ...
 
     @abstractmethod
@@ -186,10 +191,6 @@ class Chain(ABC):
     def differences(self, per_state: PerState) -> PerEdge:
         return self.at_target(per_state) - self.at_source(per_state)
 
-    def carry(self, mass: PerState, weights: PerEdge) -> PerState:
-        """What arrives at each state when ``mass`` moves along ``weights``."""
-        return self.sum_in(self.at_source(mass) * weights)
-
     def gap_of(self, eigenvalues: AnyArray) -> AnyArray:
         """The spectral gap that each eigenvalue of Q, or of P − I, would set."""
         if self.is_continuous:
@@ -229,8 +230,8 @@ class DenseChain(Chain):
         is_loop = self.states[:, None] == self.states
         return is_loop.reshape(is_loop.shape + (1,) * (self.values.ndim - 2))
 
-    def carry(self, mass: PerState, weights: PerEdge) -> PerState:
-        return matmul(mass, weights)
+    def carrier(self, weights: PerEdge) -> Callable[[PerState], PerState]:
+        return lambda mass: matmul(mass, weights)
 
     def transposed(self) -> Chain:
         return replace(self, values=self.values.T)
@@ -257,10 +258,14 @@ class SparseChain(Chain):
     def sum_out(self, per_edge: AnyArray) -> AnyArray:
         if namespace(per_edge, self) is np:
             return np.bincount(self.rows, per_edge, self.num_states)
-        return jax.ops.segment_sum(per_edge, self.rows, self.num_states)
+        return segments.total(per_edge, self.rows, self.num_states)
 
     def sum_in(self, per_edge: AnyArray) -> AnyArray:
         return self.transposed().sum_out(per_edge)
+
+    def carrier(self, weights: PerEdge) -> Callable[[PerState], PerState]:
+        sum_in = segments.summer(self.cols, self.num_states, self.dtype)
+        return lambda mass: sum_in(self.at_source(mass) * weights)
 
     @property
     def is_loop(self) -> AnyArray:

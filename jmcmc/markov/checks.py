@@ -1,5 +1,6 @@
 """Checking chains and their companions: errors if values can be seen, and NaN if not."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -111,9 +112,20 @@ def read_vector(name: str, value: Any, chain: Chain) -> AnyArray:
     return vector
 
 
+def read_differences(name: str, value: Any, chain: Chain, origin: Callable) -> AnyArray:
+    """A vector whose constant is arbitrary. That comes off first, or rounding could level it."""
+    vector = read_vector(name, value, chain)
+    if is_traced(vector) or all(np.can_cast(np.asarray(value), x.dtype) for x in (chain, vector)):
+        return vector
+    exact = np.asarray(value, np.float64)
+    finite = exact[np.isfinite(exact)]
+    return (exact - origin(finite) if finite.size else exact).astype(vector.dtype)
+
+
 def read_function(f: Any, chain: Chain) -> PerState:
-    """The finite values of a function of the state."""
-    values = read_vector("f", jax.vmap(f)(jnp.asarray(chain.states)) if callable(f) else f, chain)
+    """The finite values of a function of the state, up to a constant."""
+    f = jax.vmap(f)(jnp.asarray(chain.states)) if callable(f) else f
+    values = read_differences("f", f, chain, lambda values: values[abs(values).argmin()])
     if not is_traced(values) and not (is_finite := np.isfinite(to_host(values))).all():
         raise ValueError(f"f must be finite, but it is not at state {np.argmin(is_finite)}.")
     return values

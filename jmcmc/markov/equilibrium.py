@@ -10,7 +10,7 @@ from jaxtyping import Float
 
 from jmcmc.core.arrays import is_traced, replace, spoil
 from jmcmc.core.lasting import LastingJvp
-from jmcmc.markov import checks, dense, graph, linear, wide
+from jmcmc.markov import checks, dense, graph, linear, segments, wide
 from jmcmc.markov.chain import (
     Chain,
     DenseChain,
@@ -38,8 +38,8 @@ def stationary(P: Any) -> Float[Array, " n"]:
     A chain with several closed classes has many, and is refused: see
     ``stationary_distributions``. The derivative in ``P[i, j]`` is for mass taken from ``P[i, i]``.
 
-    >>> stationary([[0.9, 0.1], [0.3, 0.7]])
-    Array([0.75, 0.25], dtype=float32)
+    >>> print(stationary([[0.9, 0.1], [0.3, 0.7]]).round(4))
+    [0.75 0.25]
     """
     matrix = P if isinstance(P, (jax.Array, Rates)) else as_matrix("P", P)
     if not isinstance(matrix, (jax.core.Tracer, Rates, Sparse)):
@@ -144,7 +144,7 @@ def group_by_closed_class(classes: Classes) -> Labels:
 def group_totals(values: PerState, groups: Labels | None) -> PerState:
     if groups is None:
         return values.sum()
-    return jax.ops.segment_sum(values, groups, len(values))[groups]
+    return segments.total(values, groups, len(values))[groups]
 
 
 @jax.jit

@@ -10,7 +10,7 @@ from jax import Array
 
 from jmcmc.core.arrays import AnyArray, is_traced, namespace, spoil, to_host
 from jmcmc.core.inputs import as_count, as_float_array
-from jmcmc.markov import checks
+from jmcmc.markov import checks, segments
 from jmcmc.markov.chain import Rates, Sparse, are_states, as_states
 from jmcmc.markov.paths import JumpPath
 
@@ -90,9 +90,8 @@ def _dense_estimate(
         matrix = counts / counts.sum(1, keepdims=True)
     else:
         jumps = jnp.fill_diagonal(counts, 0, inplace=False)
-        matrix = (jumps - jnp.diag(jumps.sum(1))) / jax.ops.segment_sum(waits, sources, size)[
-            :, None
-        ]
+        exposure = segments.total(waits, sources, size)
+        matrix = (jumps - jnp.diag(jumps.sum(1))) / exposure[:, None]
     is_valid = (are_states(sources, size) & are_states(targets, size)).all()
     return spoil(matrix, is_valid & (pseudocount >= 0).all())
 

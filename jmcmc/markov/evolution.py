@@ -98,7 +98,8 @@ def _mover(chain: Chain) -> Callable[[Array], Array]:
     else:
         weights = chain.weights / jump_rate(chain)
         staying = 1 - chain.sum_out(weights)
-    return lambda mass: chain.carry(mass, weights) + mass * staying
+    carry = chain.carrier(weights)
+    return lambda mass: carry(mass) + mass * staying
 
 
 def _flow(move: Callable[[Array], Array], mass: Array, ticks: Array, most: int) -> Array:

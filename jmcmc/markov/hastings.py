@@ -21,7 +21,7 @@ def metropolis(log_weights: Any, proposal: Any) -> Any:
     ``proposal``, dense, sparse or ``Rates``, and is differentiable in both arguments.
     """
     chain = checks.read(proposal, "proposal", log_weights=log_weights)
-    log_weights = checks.read_vector("log_weights", log_weights, chain)
+    log_weights = checks.read_differences("log_weights", log_weights, chain, np.max)
     if not is_traced(log_weights) and not np.isfinite(largest := to_host(log_weights).max()):
         raise ValueError(
             f"log_weights must be finite or -inf, and not all -inf, but the largest is {largest}."

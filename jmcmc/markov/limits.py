@@ -72,11 +72,10 @@ def _time_average(chain: Chain, classes: Classes, initial: PerState) -> PerState
 @jax.jit
 def _is_at_rest(late: PerState, classes: Classes, cycles: Cycles) -> Bool[Array, ""]:
     """Whether each closed class holds the same mass in every phase of its cycle."""
-    size = len(late)
     periods = jnp.where(classes.is_closed_root, cycles.period, 0)
     slots = (jnp.cumsum(periods) - periods)[classes.root] + cycles.phase
     held = jnp.where(classes.is_closed, late, 0)
-    in_phase = jax.ops.segment_sum(held, slots, size)[slots]
+    in_phase = group_totals(held, slots)
     excess = jnp.where(
         classes.is_closed, in_phase - group_totals(held, classes.root) / cycles.period, 0
     )

@@ -1,6 +1,7 @@
 """The spectral gap."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,10 +11,10 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from jmcmc.core import guard
-from jmcmc.core.arrays import any_in_batch, matmul, spoil
+from jmcmc.core.arrays import any_in_batch, matmul, select, spoil
 from jmcmc.core.lasting import LastingJvp
-from jmcmc.markov import checks, graph
-from jmcmc.markov.chain import Chain, SparseChain
+from jmcmc.markov import balancing, checks, graph
+from jmcmc.markov.chain import Chain, PerState, SparseChain
 from jmcmc.markov.dense import DenseSolver
 from jmcmc.markov.deviation import deviation_matrix
 from jmcmc.markov.equilibrium import attached, equilibrium
@@ -51,18 +52,20 @@ def _dense_gap(chain: Chain) -> Array:
         gaps = chain.gap_of(eigenvalues)
         return gaps.at[abs(eigenvalues).argmin()].set(np.inf).argmin()
 
-    mode = _either(
+    # In this basis a generator is nearest to symmetric, if the mass is known and nowhere 0.
+    by_mass = jnp.log(jnp.where(mass > 0, mass, jnp.where(mass > 0, mass, 1).min())) / 2
+    log_scale, mode = _either(
         is_reversible,
-        lambda: _symmetric_mode(known, log_weights, slowest),
-        lambda: _general_mode(known, mass, slowest),
+        lambda: (log_weights / 2, _symmetric_mode(known, slowest)),
+        lambda: _conditioned_mode(fixed, known, by_mass, slowest),
     )
-    eigenvalue = _eigenvalue(generator, mode)
+    eigenvalue = _eigenvalue(balancing.rescaled(generator, log_scale), mode)
 
     # An eigenvalue of Q is known only to a rounding of the largest. A tiny one is the reciprocal
     # of the largest eigenvalue of the deviation matrix, which GTH gives in full.
     def from_inverse() -> Array:
-        inverse = deviation_matrix(chain, attached(chain, balance))
-        mode = _general_mode(lax.stop_gradient(inverse), mass, lambda values: abs(values).argmax())
+        inverse = balancing.rescaled(deviation_matrix(chain, attached(chain, balance)), by_mass)
+        mode = _general_mode(lax.stop_gradient(inverse), lambda values: abs(values).argmax())
         return -1 / _eigenvalue(inverse, mode)
 
     is_tiny = abs(mode[0]) <= np.sqrt(limits.eps) * lax.stop_gradient(exits).max()
@@ -78,27 +81,38 @@ def _either(condition: Array, if_true: Callable[[], Any], if_false: Callable[[],
     blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(if_false))
     first = lax.cond(any_in_batch(condition), if_true, lambda: blank)
     second = lax.cond(any_in_batch(~condition), if_false, lambda: blank)
-    return jax.tree.map(lambda one, other: jnp.where(condition, one, other), first, second)
+    return select(condition, first, second)
 
 
-def _symmetric_mode(generator: Array, log_weights: Array, choose: Callable) -> Mode:
+def _symmetric_mode(generator: Array, choose: Callable) -> Mode:
     root = jnp.sqrt(abs(generator))
     values, vectors = jnp.linalg.eigh(jnp.sign(generator) * root * root.T)
     index = choose(values)
-    vector = vectors[:, index]
-    # Far from the mode's own states the scale may overflow, where the vector is mere rounding.
-    reach = np.log(np.finfo(generator.dtype).max) / 4
-    centre = log_weights[abs(vector).argmax()]
-    scale = jnp.exp(jnp.clip((log_weights - centre) / 2, -reach, reach))
-    return values[index] + 0j, vector * scale + 0j, vector / scale + 0j
+    return values[index] + 0j, vectors[:, index] + 0j, vectors[:, index] + 0j
 
 
-def _general_mode(matrix: Array, mass: Array, choose: Callable) -> Mode:
-    # In this basis the matrix is nearest to symmetric, and its eigenvalues are best conditioned.
-    scale = jnp.sqrt(jnp.where(mass > 0, mass, jnp.where(mass > 0, mass, 1).min()))
-    values, left, right = lax.linalg.eig(jnp.nan_to_num(scale[:, None] / scale * matrix))
+def _general_mode(matrix: Array, choose: Callable) -> Mode:
+    values, left, right = lax.linalg.eig(jnp.nan_to_num(matrix))
     index = choose(values)
-    return values[index], left[:, index].conj() * scale, right[:, index] / scale
+    return values[index], left[:, index].conj(), right[:, index]
+
+
+def _conditioned_mode(
+    chain: Chain, generator: Array, guess: PerState, choose: Callable
+) -> tuple[PerState, Mode]:
+    """A basis and the mode in it. Rounding moves an eigenvalue by 1 over its vectors' overlap."""
+
+    def in_basis(log_scale: PerState) -> tuple[Array, tuple[PerState, Mode]]:
+        mode = _general_mode(balancing.rescaled(generator, log_scale), choose)
+        return abs(matmul(mode[1], mode[2])), (log_scale, mode)
+
+    def in_better_basis() -> tuple[PerState, Mode]:
+        second_overlap, second = in_basis(balancing.log_scale(chain))
+        return select(second_overlap > overlap, second, first)
+
+    overlap, first = in_basis(guess)
+    is_sensitive = chain.is_valid & (overlap < np.finfo(chain.dtype).eps ** 0.25)
+    return _either(is_sensitive, in_better_basis, lambda: first)
 
 
 @LastingJvp
@@ -141,9 +155,12 @@ def _sparse_gap(chain: Chain) -> Array:
 def _sparse_gap_and_slopes(chain: Chain) -> tuple[Array, Array]:
     from jmcmc.markov.sparse import eigen
 
-    return on_host(
-        eigen.gap_and_slopes, (jax.ShapeDtypeStruct((), chain.dtype), chain.values), chain
-    )
+    chain = lax.stop_gradient(chain)
+    like = jax.ShapeDtypeStruct((), chain.dtype), chain.values
+    solve = partial(on_host, eigen.gap_and_slopes, like, chain)
+    first = solve()
+    has_failed = chain.is_valid & jnp.isnan(first[0])
+    return _either(has_failed, lambda: solve(balancing.log_scale(chain)), lambda: first)
 
 
 @_sparse_gap.defjvp

@@ -18,6 +18,7 @@ from tests.markov.chains import (
     complete,
     periodic,
     random_chain,
+    shuffled,
     two_closed_classes,
 )
 
@@ -100,3 +101,20 @@ def test_optax_finds_the_fastest_mixing_chain_on_a_path(x64):
         logits, state, P = climb(logits, state, slopes)
         gap, slopes = value_and_gradient(np.asarray(P))
     assert_close(gap, 1 - np.cos(np.pi / SIZE), 1e-3)
+
+
+def test_a_drift_that_the_stationary_mass_does_not_show(x64):
+    """Towards an absorbing state, in an order that hides the band from LAPACK."""
+    weights = birth_death(1e-4, 0.5, SIZE)
+    weights[0] = 0
+    P = shuffled(complete(weights))
+    transient = complete(weights)[1:, 1:]
+    expected = 1 - np.linalg.eigvalsh(np.sqrt(transient * transient.T)).max()
+    gap, slopes = value_and_gradient(P)
+    assert_close([gap, (slopes * P).sum(), markov.spectral_gap(as_sparse(P))], expected, 1e-10)
+
+
+def test_the_gradient_of_a_queue_whose_masses_leave_the_range():
+    up, down = 1e-5, 0.5
+    slopes = value_and_gradient(birth_death(up, down))[1]
+    assert_close(np.diag(slopes, 1).sum(), 1 - np.sqrt(down / up) * np.cos(np.pi / SIZE), 1e-3)

@@ -7,7 +7,7 @@ from scipy import sparse
 from scipy.sparse import linalg
 
 from jmcmc.markov.chain import Chain, SparseChain
-from jmcmc.markov.sparse import methods, reversible, stationary, topology
+from jmcmc.markov.sparse import reversible, stationary, topology
 from jmcmc.markov.sparse.bridge import Unsolved
 from jmcmc.markov.sparse.topology import Matrix
 
@@ -15,10 +15,14 @@ _BASIS_SIZE = 48
 _ARPACK = {"ncv": _BASIS_SIZE, "tol": 1e-12, "maxiter": 300}
 _MAX_SHIFTS = 8
 _LEAST_RESOLVED_GAP = 1e-12
+_LEAST_OVERLAP = 1e-4
 
 
-def gap_and_slopes(chain: Chain) -> tuple[float, np.ndarray]:
-    """The gap, and its derivative in each stored entry."""
+def gap_and_slopes(chain: Chain, log_scale: np.ndarray | None = None) -> tuple[float, np.ndarray]:
+    """The gap, and its derivative in each stored entry.
+
+    Without the ``log_scale`` of ``balancing``, a gap that is sensitive to rounding is unsolved.
+    """
     assert isinstance(chain, SparseChain)
     rates, flat = topology.adjacency(chain), np.zeros(len(chain.values))
     root, is_closed = topology.classes_of(rates)
@@ -31,7 +35,9 @@ def gap_and_slopes(chain: Chain) -> tuple[float, np.ndarray]:
         return 0, flat
     log_weights, misfit = reversible.log_weights(chain)
     is_symmetric = misfit < 1e3 * np.finfo(chain.dtype).eps
-    if not is_symmetric:
+    if not is_symmetric and log_scale is not None:
+        log_weights = 2 * log_scale.astype(np.float64)
+    elif not is_symmetric:
         mass = stationary.solve(chain, False)[0]
         log_weights = np.log(np.maximum(mass, mass[mass > 0].min()))
     exits, rows = topology.exit_rates(rates), topology.rows_of(rates)
@@ -45,7 +51,8 @@ def gap_and_slopes(chain: Chain) -> tuple[float, np.ndarray]:
         value, left, right = _slowest_mode(chain, generator, is_symmetric)
     except (linalg.ArpackError, RuntimeError):
         raise Unsolved from None
-    if abs(value) < _LEAST_RESOLVED_GAP * exits.max():
+    is_sensitive = log_scale is None and abs(left @ right) < _LEAST_OVERLAP
+    if is_sensitive or abs(value) < _LEAST_RESOLVED_GAP * exits.max():
         raise Unsolved
     lift = np.exp(np.minimum(-chain.differences(log_weights) / 2, 300))
     change = left[chain.rows] * (lift * right[chain.cols] - right[chain.rows]) / (left @ right)
@@ -80,7 +87,7 @@ def _outer_modes(
     if size <= 2 * _BASIS_SIZE:  # Hardly larger than ARPACK's own basis.
         return (np.linalg.eigh if is_symmetric else np.linalg.eig)(generator @ np.eye(size))
     start = np.random.default_rng(0).standard_normal(size)
-    if is_symmetric and topology.width(generator) <= methods.NARROW:
+    if is_symmetric and topology.width(generator) <= topology.NARROW:
         # A narrow chain mixes slowly, so both ends of its spectrum are crowded: invert there.
         modes = [(0.0, np.zeros(size)), _crowded_mode(generator, 1e-13 * fastest, 2, start)]
         if not chain.is_continuous and 2 * fastest - 1 > 1 + modes[1][0]:

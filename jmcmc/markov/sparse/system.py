@@ -73,7 +73,7 @@ class System:
             mass = self._invert(residual(mass), True)
         else:
             self._refine(mass, residual, True, is_sensitive)
-        arrivals = source + self.chain.carry(mass, self.weights)
+        arrivals = source + self.chain.sum_in(self.chain.at_source(mass) * self.weights)
         return np.where(self.is_stopped, arrivals, mass)
 
     def _refine(
