@@ -10,7 +10,7 @@ from jax import Array, lax
 from jaxtyping import Bool, Float, PyTree
 
 from jmcmc.core import noise
-from jmcmc.core.arrays import AnyArray
+from jmcmc.core.arrays import AnyArray, all_finite
 from jmcmc.core.estimate import Estimate
 from jmcmc.variates.designs import Design
 from jmcmc.variates.integrands import Integrand, OnBox, Weighted
@@ -90,7 +90,10 @@ def _block(integrand: Integrand, design: Design, prepared: Array, index: Array) 
     if isinstance(integrand, Weighted) and integrand.target is None:
         sizes = sum(abs(leaf).reshape(len(leaf), -1).sum(1) for leaf in jax.tree.leaves(values))
         log_sizes = lax.stop_gradient(log_weights + jnp.log(sizes))
-    shift = lax.stop_gradient(jnp.maximum(log_sizes.max(), np.finfo(log_sizes.dtype).min))
+    limits = np.finfo(log_sizes.dtype)
+    # Where f is zero throughout, its derivative need not be, and still needs a unit.
+    unit_of_zero = jnp.maximum(log_weights.max() + np.log(limits.tiny) / 2, limits.min)
+    shift = lax.stop_gradient(jnp.where(log_sizes.max() == -np.inf, unit_of_zero, log_sizes.max()))
     weights = jnp.exp(log_sizes - shift)
     # Where f is zero its weight may overflow, yet its term is zero.
     factors = jnp.exp(jnp.minimum(log_weights - shift, np.log(np.finfo(shift.dtype).max) - 1))
@@ -163,7 +166,7 @@ def average(key: Array, integrand: Integrand, design: Design) -> tuple[Estimate,
     value, stderr = (jax.tree.unflatten(structure, column) for column in zip(*results, strict=True))
 
     share = max(_MAX_SHARE, 50 / count)
-    is_finite = jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(results)]).all()
+    is_finite = all_finite(results)
     is_dominated = [jnp.any(terms.largest.max(0) > share * terms.size.sum(0)) for terms in sums]
     is_seen = jnp.stack([terms.largest.any() for terms in sums]).any()
     if isinstance(integrand, OnBox):

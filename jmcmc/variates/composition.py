@@ -16,9 +16,11 @@ from jmcmc.core.inputs import as_key
 from jmcmc.core.staging import Staged
 from jmcmc.variates import batches, categorical, derivatives
 from jmcmc.variates.batches import Shape
+from jmcmc.variates.derivatives import Earlier
 
 _JUMPS = (
-    "A component's draws jump as its parameters change, so their derivative would miss a term. "
+    "A component's draws jump as its parameters change, so their derivative would miss a term; a "
+    "kink does the same to a second derivative. "
     "Use jmcmc.expectation, or for draws as data apply jax.lax.stop_gradient to the parameters."
 )
 
@@ -91,8 +93,10 @@ def _compose(
     return spoil(batches.reshape(batches.tabulate(draw, count), shape), jnp.all(weights >= 0))
 
 
-@jax.jit
-def _moves_continuously(moving: PyTree, fixed: PyTree) -> Bool[Array, ""]:
+@jax.jit(static_argnames="earlier")
+def _moves_continuously(moving: PyTree, fixed: PyTree, earlier: Earlier) -> Bool[Array, ""]:
     index = jnp.arange(derivatives.NUM_PROBES, dtype=np.int32)
     probes = (noise.keys(np.zeros(2, np.uint32), 0, index), index % fixed[1])
-    return derivatives.is_continuous(_draw_one, probes, moving[0], fixed[0])
+    return derivatives.is_continuous(
+        lambda parameters, choice: _draw_one(parameters[0], choice), probes, moving, fixed, earlier
+    )

@@ -1,11 +1,12 @@
 """Derivatives of draws: supplied for roots of equations, and refused across jumps.
 
 Differentiating a draw with its random numbers held fixed is right only if the draw moves
-continuously with the parameters. Where it jumps, JAX drops the jump's term without a word.
+continuously with the parameters. Where it jumps, JAX drops the jump's term without a word. A kink
+is a jump of the first derivative, and so does the same to the second.
 """
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
 from typing import Any
 
 import equinox as eqx
@@ -16,12 +17,14 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Bool, PyTree
 
-from jmcmc.core.arrays import is_traced, select
+from jmcmc.core.arrays import is_traced, select, spoil
 from jmcmc.core.guard import NotDifferentiableError, refuse_derivative, sensitivity
 from jmcmc.core.lasting import LastingJvp
 
-Check = Callable[[PyTree, PyTree], Bool[Array, ""]]
-"""Whether derivatives are right, given the parameters being differentiated and the others."""
+Earlier = tuple[tuple[bool, ...], ...]
+"""For each derivative that has already been taken, which leaves of the parameters it was in."""
+Check = Callable[[PyTree, PyTree, Earlier], Bool[Array, ""]]
+"""Whether one more derivative is right, given the parameters that it is in and the others."""
 
 NUM_PROBES = 4096
 _NUM_SUSPECTS = 8
@@ -66,26 +69,30 @@ def _root_tangent(
     return push * jnp.where(is_lost, 0, -1 / jnp.where(is_lost, 1, rate))
 
 
-@partial(LastingJvp, num_static=2)
-def _checked_zero(check: Check, message: str, parameters: PyTree) -> Array:
+@partial(LastingJvp, num_static=3)
+def _checked_zero(check: Check, message: str, earlier: Earlier, parameters: PyTree) -> Array:
     return jnp.zeros((), np.float32)
 
 
-def _checked_zero_jvp(check: Check, message: str, primals: Any, tangents: Any) -> Any:
+def _checked_zero_jvp(
+    check: Check, message: str, earlier: Earlier, primals: Any, tangents: Any
+) -> Any:
     moving, moves, fixed = _split_moving(primals[0], tangents[0])
-    is_right = check(*lax.stop_gradient((moving, fixed)))
+    is_right = check(*lax.stop_gradient((moving, fixed)), earlier)
     if not is_traced(is_right) and not is_right:
         raise NotDifferentiableError(message)
-    return _checked_zero(check, message, *primals), _zero_or_nan(is_right, moves)
+    is_moving = tuple(not isinstance(leaf, SymbolicZero) for leaf in jax.tree.leaves(tangents))
+    rate = _checked_zero(check, message, (*earlier, is_moving), *primals)
+    return _checked_zero(check, message, earlier, *primals), _zero_or_nan(is_right, rate, moves)
 
 
 _checked_zero.defjvp(_checked_zero_jvp, symbolic_zeros=True)
 
 
 @jax.jit
-def _zero_or_nan(is_right: Array, tangents: PyTree) -> Array:
+def _zero_or_nan(is_right: Array, rate: Array, tangents: PyTree) -> Array:
     total = sum(jnp.sum(tangent).astype(np.float32) for tangent in jax.tree.leaves(tangents))
-    return total * jnp.where(is_right, 0, np.nan).astype(np.float32)
+    return total * spoil(rate, is_right)
 
 
 def require(check: Check, values: PyTree, parameters: PyTree, message: str) -> PyTree:
@@ -97,9 +104,17 @@ def require(check: Check, values: PyTree, parameters: PyTree, message: str) -> P
         return values
     if not any(map(eqx.is_inexact_array, jax.tree.leaves(values))):
         return refuse_derivative(values, sensitivity(parameters), message)
-    zero = _checked_zero(check, message, parameters)
+    zero = _checked_zero(check, message, (), parameters)
     inexact, others = eqx.partition(values, eqx.is_inexact_array)
     return eqx.combine(jax.tree.map(lambda leaf: leaf + zero.astype(leaf.dtype), inexact), others)
+
+
+def _slope_at_zero(function: Callable[[Array], Array]) -> Array:
+    """In reverse mode, as a custom rule may need, unless a loop of unknown length forbids it."""
+    try:
+        return jax.grad(function)(np.float32(0))
+    except ValueError:
+        return slope(function, jnp.float32(0))
 
 
 def is_continuous(
@@ -107,9 +122,12 @@ def is_continuous(
     probes: PyTree,
     moving: PyTree,
     fixed: PyTree,
+    earlier: Earlier,
     batch_size: int = NUM_PROBES,
 ) -> Bool[Array, ""]:
     """Whether ``function(parameters, probe)`` shows no jump as the moving parameters change.
+
+    With ``earlier`` derivatives, it is those that must not jump.
 
     The probes that bend most over a small change are followed by bisection. A continuous
     function's step shrinks with the interval, and a jump's does not.
@@ -120,19 +138,33 @@ def is_continuous(
         # Unequal weights, so that changes of two parameters or two results do not cancel.
         return jnp.asarray(rng.uniform(0.5, 1.5, shape), dtype)
 
-    direction = jax.tree.map(lambda leaf: irregular(leaf.shape, leaf.dtype), moving)
+    leaves, structure = jax.tree.flatten(eqx.combine(moving, fixed))
     first = jax.tree.map(lambda leaf: leaf[0], probes)
     output = jax.eval_shape(function, eqx.combine(moving, fixed), first)
     weights = jax.tree.map(lambda leaf: irregular(leaf.shape, np.float32), output)
+    direction = [irregular(leaf.shape, np.float32) for leaf in leaves]
+    is_moving = [leaf is not None for leaf in structure.flatten_up_to(moving)]
 
     def evaluate(change: Array, floor: Array, probe: PyTree) -> Array:
-        def move(leaf: Array, step: Array) -> Array:
-            return (leaf + change * step * jnp.maximum(abs(leaf), floor)).astype(leaf.dtype)
+        def total(leaves: list[Array]) -> Array:
+            values = function(jax.tree.unflatten(structure, leaves), probe)
+            terms = jax.tree.map(lambda value, weight: jnp.sum(value * weight), values, weights)
+            total = jnp.asarray(sum(jax.tree.leaves(terms)))
+            return total.real + total.imag
 
-        values = function(eqx.combine(jax.tree.map(move, moving, direction), fixed), probe)
-        terms = jax.tree.map(lambda value, weight: jnp.sum(value * weight), values, weights)
-        total = jnp.asarray(sum(jax.tree.leaves(terms)))
-        return total.real + total.imag
+        def moved(start: list[Array], mask: Sequence[bool], change: Array) -> list[Array]:
+            return [
+                (leaf + change * step * jnp.maximum(abs(base), floor)).astype(leaf.dtype)
+                if moves
+                else leaf
+                for leaf, base, step, moves in zip(start, leaves, direction, mask, strict=True)
+            ]
+
+        def derivative(of: Callable, mask: Sequence[bool]) -> Callable:
+            return lambda start: _slope_at_zero(lambda change: of(moved(start, mask, change)))
+
+        watched = reduce(derivative, earlier, total)
+        return watched(moved(leaves, is_moving, change))
 
     def has_jump(floor: Array) -> Array:
         def sweep(change: Array) -> Array:

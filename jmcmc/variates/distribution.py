@@ -20,7 +20,12 @@ _STEPS = (
     "The empirical distribution function is a staircase, so its derivative in the draws would be "
     "zero. Average a smooth function of the draws, or pass jax.lax.stop_gradient(draws)."
 )
-_CLOSED = {"right": (0, 0), "both": (1, 0), "left": (1, 1), "neither": (0, 1)}
+_CLOSED = {
+    "right": (False, False),
+    "both": (True, False),
+    "left": (True, True),
+    "neither": (False, True),
+}
 """At which ends of an interval F is read just below the end."""
 
 
@@ -85,8 +90,10 @@ def _probability(cdf: Staged, lower: Array, upper: Array, closed: str) -> Array:
     is_infinite = jnp.isinf(ends)
     # An infinite end is read at the other one, which keeps NaN out of the derivatives.
     points = jnp.where(is_infinite, jnp.where(is_infinite[::-1], 1, ends[::-1]), ends)
-    steps = np.array(_CLOSED[closed], np.int32).reshape(2, *[1] * (ends.ndim - 1))
-    points = floats.neighbour(points, -steps) + (points - lax.stop_gradient(points))
+    if any(_CLOSED[closed]):
+        fixed, is_below = lax.stop_gradient(points), np.array(_CLOSED[closed])
+        below = floats.just_before(jnp.vectorize(lax.stop_gradient(cdf)), fixed)
+        points = jnp.where(is_below, below.T, fixed.T).T + (points - fixed)
     values = jnp.where(is_infinite, ends > 0, jnp.vectorize(cdf)(points).astype(ends.dtype))
     difference = values[1] - values[0]
     return spoil(jnp.where(difference < 0, 0, difference), lower <= upper)

@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from jmcmc.core.arrays import AnyArray
 
@@ -27,6 +27,20 @@ def _value(rank: Int[Array, "..."], dtype: Any) -> Float[Array, "..."]:
 def neighbour(value: Float[AnyArray, "..."], steps: Any) -> Float[Array, "..."]:
     """The float that lies ``steps`` above ``value``. It has no derivative."""
     return _value(_rank(lax.stop_gradient(value)) + steps, value.dtype)
+
+
+def is_early_step(points: Float[Array, "..."]) -> Bool[Array, "..."]:
+    """Whether rounding makes ``floor(x + 1)``, as in JAX's Poisson ``cdf``, step up here."""
+    whole = jnp.ceil(jnp.maximum(points, 0))
+    return (points + 1 == whole + 1) & (neighbour(points, -1) + 1 < whole + 1)
+
+
+def just_before(function: Callable[[Array], Array], points: Array) -> Float[Array, "..."]:
+    """Where an elementwise ``function`` has its limit from the left. It has no derivative."""
+    points = lax.stop_gradient(points)
+    early = jnp.where(points == 0, -np.finfo(points.dtype).eps / 4, neighbour(points, -1))
+    there, here = lax.stop_gradient(function(jnp.stack([early, points])))
+    return neighbour(jnp.where(is_early_step(early) & (there == here), early, points), -1)
 
 
 def spread(lower: Float[Array, ""], upper: Float[Array, ""], count: int) -> Float[Array, " count"]:

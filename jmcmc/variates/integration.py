@@ -17,6 +17,7 @@ from jmcmc.core.inputs import as_count, as_float_array, as_key, require_callable
 from jmcmc.core.staging import Staged, shape_of, stage
 from jmcmc.variates import batches, derivatives
 from jmcmc.variates.averages import MAX_TAIL_INDEX, Checks, average
+from jmcmc.variates.derivatives import Earlier
 from jmcmc.variates.designs import MAX_SOBOL_DIMENSION, Design, Method
 from jmcmc.variates.integrands import Integrand, OnBox, Sampled, Weighted
 
@@ -24,8 +25,9 @@ _MAX_BLOCK = 4096
 _MAX_SAMPLES = 2**36
 _JUMPS = (
     "f jumps at a point that moves with the parameters, the limits or the sampler's draws, so the "
-    "derivative would miss a term. Split the integral there and make that point a limit, or "
-    "smooth the jump. A proposal's parameters can be held with jax.lax.stop_gradient."
+    "derivative would miss a term; a kink does the same to a second derivative. Split the integral "
+    "there and make that point a limit, or smooth it. A proposal's parameters can be held with "
+    "jax.lax.stop_gradient."
 )
 
 
@@ -124,12 +126,23 @@ def _on_box(f: Callable[[PyTree], PyTree], lower: Any, upper: Any, method: Metho
         if type(given) not in (int, float)
     ]
     dtype = jnp.result_type(*(limit.dtype for limit in typed or limits), np.float32)
+    if not is_traced(limits):
+        _require_resolved(np.asarray(lower, np.float64), np.asarray(upper, np.float64), dtype)
     lower, upper = (limit.astype(dtype) for limit in namespace(limits).broadcast_arrays(*limits))
     if method == "sobol" and lower.size > MAX_SOBOL_DIMENSION:
         raise ValueError(
             f"Sobol points have at most {MAX_SOBOL_DIMENSION:,} dimensions. Pass method='plain'."
         )
     return OnBox(_stage_f(f, shape_of(lower)), lower, upper)
+
+
+def _require_resolved(lower: np.ndarray, upper: np.ndarray, dtype: Any) -> None:
+    sides = upper - lower
+    if (abs(upper.astype(dtype) - lower.astype(dtype) - sides) > 1e-3 * abs(sides)).any():
+        raise ValueError(
+            f"The box from {lower} to {upper} is too narrow for {dtype} to resolve so far from 0. "
+            'Shift the variable, or call jax.config.update("jax_enable_x64", True).'
+        )
 
 
 def _block_size(integrand: Integrand) -> int:
@@ -159,8 +172,8 @@ def _problems(estimate: Any, checks: Checks) -> list[str]:
     return problems
 
 
-@jax.jit
-def _moves_continuously(moving: Integrand, fixed: Integrand) -> Bool[Array, ""]:
+@jax.jit(static_argnames="earlier")
+def _moves_continuously(moving: Integrand, fixed: Integrand, earlier: Earlier) -> Bool[Array, ""]:
     def weighted_term(integrand: Integrand, source: Array) -> PyTree:
         values, log_weight = integrand.term(source)
         if log_weight is None:
@@ -176,4 +189,4 @@ def _moves_continuously(moving: Integrand, fixed: Integrand) -> Bool[Array, ""]:
         shift = jax.lax.map(
             lambda probe: integrand.term(probe)[1], probes, batch_size=block_size
         ).max()
-    return derivatives.is_continuous(weighted_term, probes, moving, fixed, block_size)
+    return derivatives.is_continuous(weighted_term, probes, moving, fixed, earlier, block_size)

@@ -17,14 +17,16 @@ from jmcmc.core.inputs import as_float_array, as_key
 from jmcmc.core.staging import Staged
 from jmcmc.variates import batches, derivatives, floats, quantile_table
 from jmcmc.variates.batches import Shape
+from jmcmc.variates.derivatives import Earlier
 from jmcmc.variates.truncated import MAX_COARSENESS, Form, Problem, Survey, survey
 
 Function = Callable[[Array], Any]
 
 _JUMPS = (
     "These draws have atoms, or jump across a gap, as the parameters change, so their derivative "
-    "would miss a term. Sum over the pieces with their probabilities, or use jmcmc.expectation. "
-    "For draws as data, apply jax.lax.stop_gradient to the parameters."
+    "would miss a term; a jump in their density does the same to a second derivative. Sum over the "
+    "pieces with their probabilities, or use jmcmc.expectation. For draws as data, apply "
+    "jax.lax.stop_gradient to the parameters."
 )
 _SUPPORT = "If its formula holds only on the support, pass that as bounds=(lower, upper)."
 _MESSAGES = {
@@ -121,7 +123,7 @@ def _from_cdf(
         return draws
     parameters = found._replace(cdf=replace(found.cdf, function=function, bounds=bounds))
     draws = derivatives.as_root(_cdf_residual, parameters, draws)
-    return derivatives.require(_has_density, draws, parameters, _JUMPS)
+    return derivatives.require(_is_smooth, draws, parameters, _JUMPS)
 
 
 @jax.jit(static_argnames="shape")
@@ -139,10 +141,27 @@ def _cdf_residual(found: Survey, draws: Array) -> Array:
     return found.cdf.refreshed(median)(draws.ravel()).reshape(draws.shape)
 
 
-@jax.jit
-def _has_density(moving: Survey, fixed: Survey) -> Bool[Array, ""]:
-    """Whether the density accounts for the steps between a fine grid of quantiles."""
+@jax.jit(static_argnames="earlier")
+def _is_smooth(moving: Survey, fixed: Survey, earlier: Earlier) -> Bool[Array, ""]:
+    """Second derivatives of draws need a continuous density, and third ones a continuous slope."""
     found = eqx.combine(moving, fixed)
+    if not earlier:
+        return _has_density(found)
+    logits = jnp.linspace(-7, 7, derivatives.NUM_PROBES // 2, dtype=found.bracket.dtype)
+    points, rate = found.quantiles(jax.nn.sigmoid(logits)), found.cdf.given
+    for _ in earlier:
+        rate = partial(derivatives.slope, rate)
+
+    def rise(shift: Array, probe: tuple[Array, Array]) -> Array:
+        logit, spacing = probe
+        return rate(jnp.interp(logit + shift, logits, points)[None]) * spacing ** len(earlier)
+
+    probes = logits, jnp.gradient(points)
+    return derivatives.is_continuous(rise, probes, jnp.zeros_like(logits[0]), None, ())
+
+
+def _has_density(found: Survey) -> Bool[Array, ""]:
+    """Whether the density accounts for the steps between a fine grid of quantiles."""
     dtype = found.bracket.dtype
     tail = 2.0 ** np.arange(-13, -9)
     levels = np.concatenate([tail, np.arange(1, 512) / 512, 1 - tail[::-1]]).astype(dtype)
@@ -209,8 +228,8 @@ def _quantile_residual(parameters: tuple[Staged, Array], levels: Array) -> Array
     return (jax.vmap(quantile)(levels) - bounds).astype(levels.dtype)
 
 
-@jax.jit
-def _moves_continuously(moving: PyTree, fixed: PyTree) -> Bool[Array, ""]:
+@jax.jit(static_argnames="earlier")
+def _moves_continuously(moving: PyTree, fixed: PyTree, earlier: Earlier) -> Bool[Array, ""]:
     span = eqx.combine(moving, fixed)[1]
 
     def draw(parameters: PyTree, logit: Array) -> Array:
@@ -220,4 +239,4 @@ def _moves_continuously(moving: PyTree, fixed: PyTree) -> Bool[Array, ""]:
 
     top = 9 if span.dtype == np.float32 else 14  # Nearer to 1, the levels themselves are coarse.
     logits = jnp.linspace(-14, top, derivatives.NUM_PROBES, dtype=span.dtype)
-    return derivatives.is_continuous(draw, logits, moving, fixed)
+    return derivatives.is_continuous(draw, logits, moving, fixed, earlier)

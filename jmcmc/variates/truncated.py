@@ -102,18 +102,14 @@ class Survey(NamedTuple):
         bottom, top = self.heights
         levels = jnp.clip(bottom + levels * (top - bottom), floats.neighbour(bottom, 1), top)
         points = floats.first_reaching(self.cdf, levels, *self.bracket)
-        # A function of floor(x + 1) steps early, at the first x for which that sum rounds up.
-        whole = jnp.ceil(jnp.maximum(points, 0))
-        is_early = (points + 1 == whole + 1) & (floats.neighbour(points, -1) + 1 < whole + 1)
-        return jnp.where(is_early, whole, points)
+        return jnp.where(floats.is_early_step(points), jnp.ceil(jnp.maximum(points, 0)), points)
 
 
 def _truncate(function: Staged, form: Form, bounds: Array) -> Truncated:
     limits = np.array(_LIMITS[form], bounds.dtype)
     cdf = Truncated(function, form, bounds, jnp.asarray(limits))
-    before, lower, upper = cdf.given(
-        floats.neighbour(bounds[np.array([0, 0, 1])], np.array([-1, 0, 0], np.int32))
-    )
+    at = floats.neighbour(bounds, 0)
+    before, lower, upper = cdf.given(jnp.append(floats.just_before(cdf.given, at[0]), at))
     # The value before the lower bound keeps an atom there, unless the formula ends at the bound.
     is_defined = (before >= limits.min()) & (before <= limits.max())
     ends = jnp.stack([jnp.where(is_defined, before, lower), upper])

@@ -2,6 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy import stats
 
 from jmcmc import NotDifferentiableError
 from jmcmc.variates import ecdf, interval_probability
@@ -39,3 +40,16 @@ def test_bad_input():
         interval_probability(jax.nn.sigmoid, 1, 0)
     with pytest.raises(NotDifferentiableError):
         jax.grad(lambda draws: ecdf(draws)(0.0))(np.float32([1, 2]))
+
+
+@pytest.mark.parametrize(
+    ("cdf", "truth"),
+    [
+        (lambda x: jax.scipy.stats.poisson.cdf(x, 2.0), stats.poisson(2)),
+        (lambda x: 1 - 0.5 ** jnp.floor(x + 1), stats.geom(0.5, -1)),
+    ],
+)
+def test_atoms_of_functions_whose_steps_round_early(cdf, truth):
+    counts = np.arange(9)
+    atoms = interval_probability(cdf, counts, counts, closed="both")
+    np.testing.assert_allclose(atoms, truth.pmf(counts), atol=1e-6)

@@ -169,3 +169,28 @@ def test_changed_data_is_used():
 def test_bad_input_is_named(arguments, error, message):
     with pytest.raises(error, match=message):
         integrate(KEY, bump, **arguments)
+
+
+def test_a_moving_kink_has_a_first_derivative_but_no_second(quick_compilation):
+    def payoff(strike, power=1):
+        return integrate(KEY, lambda x: jnp.maximum(x - strike, 0) ** power, 0, 1).value
+
+    np.testing.assert_allclose(jax.grad(payoff)(0.3), -0.7, atol=1e-3)
+    np.testing.assert_allclose(jax.hessian(payoff)(0.3, 2), 1.4, atol=1e-3)
+    with pytest.raises(NotDifferentiableError, match="kink"):
+        jax.grad(jax.grad(payoff))(0.3)
+    assert np.isnan(jax.jit(jax.hessian(payoff))(0.3))
+
+
+def test_an_integrand_of_zero_keeps_its_derivative(quick_compilation):
+    normal = Independent(jax.random.normal, jax.scipy.stats.norm.logpdf)
+
+    def total(height):
+        return integrate(KEY, lambda x: height * jax.scipy.stats.norm.pdf(x), proposal=normal).value
+
+    np.testing.assert_allclose(jax.jit(jax.grad(total))(0.0), 1, rtol=1e-4)
+
+
+def test_a_box_that_rounding_would_flatten_is_refused():
+    with pytest.raises(ValueError, match="too narrow for float32"):
+        integrate(KEY, jnp.cos, 1e8, 1e8 + 1)

@@ -182,3 +182,22 @@ def test_a_refused_derivative_is_nan_under_jit():
 def test_bad_input_is_named(arguments, error, message):
     with pytest.raises(error, match=message):
         inverse_transform(KEY, 10, **arguments)
+
+
+def test_a_bound_keeps_its_atom_where_a_step_rounds_early(quick_compilation):
+    def cdf(x):
+        return jax.scipy.stats.poisson.cdf(x, 2.0)
+
+    draws = inverse_transform(KEY, 4000, cdf=cdf, bounds=(1, None))
+    assert_mean(draws, 2 / (1 - np.exp(-2)))
+
+
+def test_a_moving_jump_in_the_density_has_no_second_derivative(quick_compilation):
+    def mean(share):
+        def cdf(x):
+            return share * jnp.clip(x, 0, 1) + (1 - share) * jnp.clip(x - 1, 0, 1)
+
+        return inverse_transform(KEY, 100, cdf=cdf).mean()
+
+    with pytest.raises(NotDifferentiableError, match="second derivative"):
+        jax.hessian(mean)(0.3)
