@@ -22,18 +22,6 @@ _MIN_DRAWS_FOR_RHAT = 4
 _EARLY_LAGS = 48
 
 
-@np.errstate(all="ignore")
-def basic_ess(values: Values) -> PerColumn:
-    """The effective sample size of each column's mean."""
-    return series_ess(standardise(as_series(values)))
-
-
-@np.errstate(all="ignore")
-def basic_rhat(values: Values) -> PerColumn:
-    """The split R-hat of each column. Short chains raise it even when they have converged."""
-    return series_rhat(standardise(as_series(values)))
-
-
 def as_series(values: Values) -> Series:
     """Each chain's draws side by side in memory, where NumPy's sums are fast and accurate."""
     moved = values.transpose(2, 0, 1)

@@ -3,8 +3,17 @@ import jax
 import numpy as np
 import pytest
 
-from jmcmc.diagnostics.moments import basic_ess, basic_rhat
+from jmcmc.diagnostics import ess, moments
+from jmcmc.diagnostics.scalars import map_scalars
 from tests.diagnostics.autoregression import autoregression, exact_ess
+
+
+def basic_ess(values):
+    return ess(values, "mean")
+
+
+def basic_rhat(values):
+    return map_scalars(lambda series: moments.series_rhat(moments.standardise(series)), values)
 
 
 @pytest.mark.parametrize("draws", [10, 11, 13, 100, 1001])
