@@ -10,9 +10,10 @@ from jax import Array
 from jax.sharding import Mesh
 from jaxtyping import PyTree
 
-from jmcmc.core.arrays import is_traced, replace, to_host
+from jmcmc.core.arrays import AnyArray, is_traced, to_host
 from jmcmc.core.code import as_pytree_callable, split_code
 from jmcmc.core.guard import poison_derivative, sensitivity
+from jmcmc.core.guarded import Guarded
 from jmcmc.core.inputs import as_count, as_key, require_callable
 from jmcmc.core.noise import seed_of
 from jmcmc.core.staging import shape_of
@@ -26,7 +27,7 @@ from jmcmc.sampling.engine import Row, bind
 from jmcmc.sampling.job import Job, Plan
 from jmcmc.sampling.meshes import readable, with_automatic_axes
 from jmcmc.sampling.run import execute, run_from_outcome, run_from_positions
-from jmcmc.sampling.samples import REFUSAL, Samples, Settings
+from jmcmc.sampling.samples import REFUSAL, Outcome, Samples, Settings
 from jmcmc.sampling.starts import initial_positions
 
 _DIFFERENTIABLE = ("draws", "moments", "kernel", "states")
@@ -118,7 +119,7 @@ def sample(
     settings = Settings(
         target.support, code, split_code(record), adaptation is not None, plan.store_draws, mesh
     )
-    return checked(Samples(outcome, settings, sensitivity(job, positions)))
+    return checked(outcome, settings, sensitivity(job, positions))
 
 
 @with_automatic_axes
@@ -143,7 +144,7 @@ def resume(
             "The second argument, samples, must be the result of sample or resume, but it is of "
             f"type {type(samples).__name__}."
         )
-    earlier, settings = samples.outcome, samples.settings
+    earlier, settings = samples.guarded.contents, samples.settings
     num_draws = as_count("num_draws", num_draws)
     plan = Plan(num_draws, store_draws=settings.store_draws, mesh=settings.mesh)
     if earlier.ok.shape:
@@ -162,7 +163,7 @@ def resume(
     last = Row(None, to_host(earlier.draws.logdensity)[:, -1], None)
     saving = _checkpoint(checkpoint, plan, job, {"samples": (kernel, positions, earlier.bookmark)})
     outcome = execute(run_from_outcome, plan, job, earlier._replace(draws=last), progress, saving)
-    return checked(Samples(outcome, settings, sensitivity(job, samples.token)))
+    return checked(outcome, settings, sensitivity(job, samples.guarded.token))
 
 
 def _default_num_chains(kernel: Kernel, mesh: Mesh | None, size: int) -> int:
@@ -185,11 +186,12 @@ def _probe(job: Job, positions: PyTree) -> PyTree:
     return {"logdensity": jax.vmap(job.target)(positions), "record": recorded}
 
 
-def checked(samples: Samples) -> Samples:
-    """Warn if the run failed, and guard its leaves against derivatives."""
-    if not is_traced(samples.outcome.health, samples.ok) and not samples.ok:
+def checked(outcome: Outcome, settings: Settings, token: AnyArray) -> Samples:
+    """Guard a run against derivatives, and warn if it failed."""
+    # For what flattens the result without reading it, as ravel_pytree and jacfwd do.
+    parts = {name: getattr(outcome, name) for name in _DIFFERENTIABLE}
+    poisoned = outcome._replace(**poison_derivative(parts, token, REFUSAL))
+    samples = Samples(Guarded(poisoned, token, REFUSAL), settings)
+    if not is_traced(outcome.health, outcome.ok) and not outcome.ok:
         warn(samples.problems, stacklevel=4)
-    # The properties guard themselves, but jax.tree.leaves(samples) goes round them.
-    parts = {name: getattr(samples.outcome, name) for name in _DIFFERENTIABLE}
-    guarded = poison_derivative(parts, samples.token, REFUSAL)
-    return replace(samples, outcome=samples.outcome._replace(**guarded))
+    return samples

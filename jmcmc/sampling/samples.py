@@ -2,7 +2,7 @@
 
 import html
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -13,7 +13,7 @@ from jaxtyping import Bool, Float, PyTree
 from jmcmc import diagnostics
 from jmcmc.core.arrays import AnyArray, is_traced, to_host
 from jmcmc.core.code import Code
-from jmcmc.core.guard import refuse_derivative
+from jmcmc.core.guarded import Guarded
 from jmcmc.core.noise import Seed
 from jmcmc.kernels.base import Kernel, State
 from jmcmc.sampling import checks
@@ -72,25 +72,23 @@ class Settings(eqx.Module):
 class Samples(eqx.Module):
     """The draws of a run, with its checks and all that ``resume`` needs. A pytree of arrays."""
 
-    outcome: Outcome
+    guarded: Guarded[Outcome]
     settings: Settings
-    token: AnyArray
-    """Has a tangent when the draws depend on something that is being differentiated."""
 
     @property
     def draws(self) -> PyTree:
         """Like the position, or the result of ``record``, with leaves (chains, draws, ...)."""
-        return self._guarded(self._rows.values)
+        return self.guarded.read(self._rows.values)
 
     @property
     def logdensity(self) -> Float[Array, "chains draws"]:
         """What the kernel targets, at each draw. Continuous kernels add the support's Jacobian."""
-        return self._guarded(self._rows.logdensity)
+        return self.guarded.read(self._rows.logdensity)
 
     @property
     def info(self) -> PyTree:
         """What the kernel's ``step`` reported, with leaves (chains, draws, ...)."""
-        return self._guarded(self._rows.infos)
+        return self.guarded.read(self._rows.infos)
 
     @property
     def mean(self) -> PyTree:
@@ -105,27 +103,27 @@ class Samples(eqx.Module):
     @property
     def state(self) -> State:
         """The last state of each chain."""
-        return self._guarded(self.outcome.states)
+        return self.guarded.read(self._outcome.states)
 
     @property
     def kernel(self) -> Kernel:
         """The kernel as warm-up left it."""
-        return self.settings.kernel.join(self._guarded(self.outcome.kernel))
+        return self.settings.kernel.join(self.guarded.read(self._outcome.kernel))
 
     @property
     def warmup(self) -> WarmupReport:
-        return self.outcome.warmup
+        return self._outcome.warmup
 
     @property
     def ok(self) -> Bool[Array, ""]:
         """Whether the run passed its checks. Usable under ``jit``."""
-        return self.outcome.ok
+        return self._outcome.ok
 
     @property
     def problems(self) -> list[str]:
         """Why ``ok`` is false, and what to do. For one run, outside ``jit``."""
         self._require_one_run()
-        return checks.problems(to_host(self.outcome.health), self.outcome.draws.values)
+        return checks.problems(to_host(self._outcome.health), self._outcome.draws.values)
 
     def summary(self) -> "diagnostics.Summary":
         """The mean, spread, quantiles, ESS and R-hat of each scalar. It prints as a table."""
@@ -133,12 +131,16 @@ class Samples(eqx.Module):
         return diagnostics.summary(self.draws)
 
     @property
+    def _outcome(self) -> Outcome:
+        return self.guarded.contents
+
+    @property
     def _rows(self) -> Row:
         if not self.settings.store_draws:
             raise ValueError(
                 "With store_draws=False there are no draws. Read samples.mean and samples.variance."
             )
-        return self.outcome.draws
+        return self._outcome.draws
 
     def _pooled(self, statistic: Callable[[Moments], AnyArray]) -> PyTree:
         def pool(outcome: Outcome) -> PyTree:
@@ -149,7 +151,7 @@ class Samples(eqx.Module):
 
         for _ in self.ok.shape:
             pool = jax.vmap(pool)
-        return self._guarded(pool(self.outcome))
+        return self.guarded.read(pool(self._outcome))
 
     def _require_one_run(self) -> None:
         if self.ok.shape:
@@ -157,9 +159,6 @@ class Samples(eqx.Module):
                 "These samples hold a batch of runs. Pick one with "
                 "jax.tree.map(lambda leaf: leaf[index], samples)."
             )
-
-    def _guarded(self, tree: PyTree) -> Any:
-        return refuse_derivative(tree, self.token, REFUSAL)
 
     def __repr__(self) -> str:
         if self.ok.shape or is_traced(self):
@@ -174,7 +173,7 @@ class Samples(eqx.Module):
 
     @property
     def _size(self) -> str:
-        num_chains, num_draws = self.outcome.draws.logdensity.shape[-2:]
+        num_chains, num_draws = self._outcome.draws.logdensity.shape[-2:]
         stored = f" × {num_draws} draws" if self.settings.store_draws else ", moments only"
         return f"{num_chains} chains{stored}"
 

@@ -27,7 +27,8 @@ from jmcmc.core.arrays import (
     while_loop,
 )
 from jmcmc.core.code import is_library_code, split_code
-from jmcmc.core.guard import sensitivity
+from jmcmc.core.guard import poison_derivative, sensitivity
+from jmcmc.core.guarded import Guarded
 from jmcmc.core.inputs import as_count, as_key, require_callable
 from jmcmc.core.staging import shape_of, stage
 from jmcmc.core.status import warn
@@ -40,7 +41,7 @@ from jmcmc.kernels.proposals import Independent
 from jmcmc.kernels.requirement import Requirement, all_met
 from jmcmc.kernels.trajectory import as_fraction
 from jmcmc.sampling.engine import call
-from jmcmc.sampling.smc_result import Findings, Particles, failures
+from jmcmc.sampling.smc_result import REFUSAL, Findings, Particles, failures
 from jmcmc.sampling.smc_stage import NUM_GROUPS, NUM_PILOT_GROUPS, Population, Stage, resample
 from jmcmc.sampling.starts import initial_positions
 
@@ -128,10 +129,11 @@ def smc(
         findings, ok = _compiled_run(sizes, jax.lax.stop_gradient(job))
     else:
         findings, ok = jax.device_put(_run(sizes, job))
-    particles = Particles(findings, ok, sensitivity(job))
+    token = sensitivity(job)
+    guarded = Guarded(findings, token, REFUSAL)
     if not is_traced(findings, ok) and not ok:
-        warn(particles.problems, stacklevel=2)
-    return particles
+        warn(Particles(guarded, ok).problems, stacklevel=2)
+    return Particles(guarded.holding(poison_derivative(findings, token, REFUSAL)), ok)
 
 
 def _is_approximate(node: Any) -> bool:

@@ -1,6 +1,6 @@
 """The result of sequential Monte Carlo, and the checks behind its ``ok``."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -10,7 +10,7 @@ from jax import Array
 from jaxtyping import Bool, Float, Int, PyTree
 
 from jmcmc.core.arrays import AnyArray, is_traced, to_host
-from jmcmc.core.guard import refuse_derivative
+from jmcmc.core.guarded import Guarded
 from jmcmc.core.target import Scalar
 from jmcmc.sampling.checks import MAX_LOGDENSITY_ROUNDING
 
@@ -18,7 +18,7 @@ MAX_STDERR = 0.3
 """Beyond this, so few groups hold the evidence that the error itself is too low."""
 _MAX_DRIFT = 6.0
 
-_REFUSAL = (
+REFUSAL = (
     "The results of smc cannot be differentiated: resampling and accept steps have no derivative. "
     "For a fixed prior, the gradient of the log evidence is the posterior mean of the log "
     "likelihood's gradient: take it at jax.lax.stop_gradient(particles).draws."
@@ -54,40 +54,39 @@ def failures(found: Findings) -> dict[str, AnyArray]:
 class Particles(eqx.Module):
     """Draws from a posterior, and its evidence. A pytree of arrays."""
 
-    findings: Findings
+    guarded: Guarded[Findings]
     ok: Bool[Array, ""]
     """Whether the run passed its checks. Usable under ``jit``."""
-    token: AnyArray
 
     @property
     def draws(self) -> PyTree:
         """Like the position, with leaves (particles, ...). They have equal weights."""
-        return self._guarded(self.findings.draws)
+        return self.guarded.read(self._findings.draws)
 
     @property
     def log_evidence(self) -> Scalar:
         """The log of an unbiased estimate of the likelihood's mean under the prior."""
-        return self._guarded(self.findings.log_evidence)
+        return self.guarded.read(self._findings.log_evidence)
 
     @property
     def log_evidence_stderr(self) -> Scalar:
         """From the scatter of independent groups of particles."""
-        return self._guarded(self.findings.stderr)
+        return self.guarded.read(self._findings.stderr)
 
     @property
     def betas(self) -> Float[Array, " max_stages"]:
         """The power of the likelihood after each stage, rising to 1 and then staying there."""
-        return self._guarded(self.findings.betas)
+        return self.guarded.read(self._findings.betas)
 
     @property
     def num_moves(self) -> Int[Array, ""]:
         """The transitions that each particle took, in all."""
-        return self.findings.num_moves
+        return self._findings.num_moves
 
     @property
     def problems(self) -> list[str]:
         """Why ``ok`` is false, and what to do. For one run, outside ``jit``."""
-        found = to_host(self.findings)
+        found = to_host(self._findings)
         messages = {
             "unfinished": (
                 f"The likelihood's power reached only {found.betas[-1]:.3g}. Raise max_stages, or "
@@ -113,12 +112,13 @@ class Particles(eqx.Module):
         }
         return [messages[check] for check, has_failed in failures(found).items() if has_failed]
 
-    def _guarded(self, tree: PyTree) -> Any:
-        return refuse_derivative(tree, self.token, _REFUSAL)
+    @property
+    def _findings(self) -> Findings:
+        return self.guarded.contents
 
     def __repr__(self) -> str:
         if self.ok.shape or is_traced(self):
-            return f"Particles({jax.tree.map(np.shape, self.findings.draws)})"
+            return f"Particles({jax.tree.map(np.shape, self._findings.draws)})"
         heading = (
             f"{len(jax.tree.leaves(self.draws)[0])} particles, log evidence "
             f"{self.log_evidence:.3f} ± {self.log_evidence_stderr:.3f}, "

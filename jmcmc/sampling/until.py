@@ -13,7 +13,7 @@ from jax import Array
 from jaxtyping import PyTree
 
 from jmcmc import diagnostics
-from jmcmc.core.arrays import is_traced, replace, to_host
+from jmcmc.core.arrays import is_traced, to_host
 from jmcmc.core.inputs import as_count
 from jmcmc.core.status import SamplingWarning
 from jmcmc.kernels.requirement import Requirement
@@ -21,7 +21,7 @@ from jmcmc.sampling import checks, devices, health
 from jmcmc.sampling.meshes import with_automatic_axes
 from jmcmc.sampling.run import judge
 from jmcmc.sampling.sample import checked, resume, sample
-from jmcmc.sampling.samples import Samples
+from jmcmc.sampling.samples import Outcome, Samples
 
 _MAX_GROWTH = 4
 
@@ -69,13 +69,13 @@ def sample_until(
             raise TypeError("sample_until cannot run under jit, vmap or grad. Use sample there.")
         while total < max_draws:
             growth = _shortfall(samples.draws, min_ess, max_mcse)
-            if checks.needs_more_draws(samples.outcome.health):
+            if checks.needs_more_draws(samples.guarded.contents.health):
                 growth = max(growth, 2)
             if growth <= 1:
                 break
             growth = min(growth, _MAX_GROWTH)
             # Joining the parts holds two copies.
-            needed = 2 * growth * devices.num_bytes(samples.outcome.draws)
+            needed = 2 * growth * devices.num_bytes(samples.guarded.contents.draws)
             devices.require_memory(math.ceil(needed), None)
             parts, wanted = [samples], min(total * growth, max_draws)
             while total < wanted:
@@ -89,12 +89,12 @@ def sample_until(
                 total += count
             samples = _joined(parts)
 
+    outcome = samples.guarded.contents
     if total == max_draws and (growth := _shortfall(samples.draws, min_ess, max_mcse)) > 1:
         message = f"The goal needs about {growth:.2g} times as many draws as max_draws allows."
-        findings = samples.outcome.health
-        requirements = [*findings.requirements, Requirement(np.False_, message)]
-        samples = _judged(samples, findings._replace(requirements=requirements))
-    return checked(samples)
+        requirements = [*outcome.health.requirements, Requirement(np.False_, message)]
+        outcome = _judged(outcome, outcome.health._replace(requirements=requirements))
+    return checked(outcome, samples.settings, samples.guarded.token)
 
 
 def _shortfall(draws: PyTree, min_ess: float | None, max_mcse: float | None) -> float:
@@ -109,16 +109,13 @@ def _shortfall(draws: PyTree, min_ess: float | None, max_mcse: float | None) -> 
 
 
 def _joined(parts: list[Samples]) -> Samples:
-    last = parts[-1]
-    rows = to_host([part.outcome.draws for part in parts])
+    last, outcomes = parts[-1], [part.guarded.contents for part in parts]
+    rows = to_host([outcome.draws for outcome in outcomes])
     draws = jax.tree.map(lambda *leaves: np.concatenate(leaves, 1), *rows)
-    is_position = last.settings.recorder() is None
-    findings = judge(draws, last.outcome.bookmark, is_position)
-    return _judged(
-        replace(last, outcome=last.outcome._replace(draws=jax.device_put(draws))), findings
-    )
+    findings = judge(draws, outcomes[-1].bookmark, is_position=last.settings.recorder() is None)
+    joined = _judged(outcomes[-1]._replace(draws=jax.device_put(draws)), findings)
+    return Samples(last.guarded.holding(joined), last.settings)
 
 
-def _judged(samples: Samples, findings: health.Health) -> Samples:
-    ok = jax.device_put(checks.is_healthy(findings))
-    return replace(samples, outcome=samples.outcome._replace(health=findings, ok=ok))
+def _judged(outcome: Outcome, findings: health.Health) -> Outcome:
+    return outcome._replace(health=findings, ok=jax.device_put(checks.is_healthy(findings)))

@@ -1,9 +1,11 @@
 """No derivative through raw draws returns a number."""
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.flatten_util import ravel_pytree
 from jax.lax import stop_gradient
 
 import jmcmc
@@ -55,6 +57,12 @@ PROGRAMS = {
     "inside jit": jax.jit(lambda theta: normal(theta).draws.mean()),
     "vmap inside jit": lambda theta: jax.jit(jax.vmap(normal))(theta * jnp.ones(2)).draws.mean(),
     "vmap": lambda theta: jax.vmap(normal)(theta * jnp.ones(2)).draws.mean(),
+    "leaves": lambda theta: raw_draws(normal(theta)).mean(),
+    "compared leaves": lambda theta: (raw_draws(normal(theta)) > 0).mean(),
+    "integer leaves": lambda theta: raw_draws(coin(theta)).mean(),
+    "leaves inside jit": jax.jit(lambda theta: raw_draws(coin(theta)).mean()),
+    "leaves after jit": lambda theta: raw_draws(jax.jit(coin)(theta)).mean(),
+    "flatten": lambda theta: (jax.tree.flatten_with_path(normal(theta))[0][0][1] > 0).mean(),
 }
 
 
@@ -66,9 +74,9 @@ def test_reading_draws_is_refused(program, mode):
 
 
 @pytest.mark.parametrize("wrap", [lambda function: function, jax.jit], ids=["eager", "jit"])
-def test_leaves_are_guarded(wrap):
+def test_leaves_that_another_function_lists_are_poisoned(wrap):
     def mean(theta):
-        return raw_draws(wrap(normal)(theta)).mean() + theta
+        return ravel_pytree(wrap(normal)(theta))[0][:28].mean() + theta
 
     with pytest.raises(NotDifferentiableError, match="stop_gradient"):
         jax.grad(mean)(1.0)
@@ -76,11 +84,11 @@ def test_leaves_are_guarded(wrap):
     assert np.isnan(forward(forward(mean))(1.0))
 
 
-@pytest.mark.parametrize("read", [lambda samples: samples.draws > 0, raw_draws])
+@pytest.mark.parametrize("read", [lambda samples: samples.draws, raw_draws])
 def test_the_guard_outlasts_an_inner_derivative_through_a_scan(read):
     def total(weight, theta):
         def step(carry, start):
-            return carry + weight * read(normal(theta, start)).mean(), None
+            return carry + weight * (read(normal(theta, start)) > 0).mean(), None
 
         return jax.lax.scan(step, 0.0, jnp.zeros(2))[0]
 
@@ -100,3 +108,25 @@ def test_draws_as_data_and_unrelated_gradients_work():
         np.testing.assert_allclose([slope, samples.draws.mean()], expected, rtol=1e-5)
     unrelated = jax.grad(lambda weight: weight * raw_draws(normal(1.0)).mean())(2.0)
     np.testing.assert_allclose(unrelated, expected, rtol=1e-5)
+
+
+def test_samples_pass_through_transformations_under_a_derivative():
+    def carried(theta):
+        samples = jax.jit(lambda samples: samples)(eqx.filter_jit(normal)(theta))
+        samples = jax.lax.scan(lambda samples, _: (samples, None), samples, length=1)[0]
+        return theta * raw_draws(jax.tree.map(stop_gradient, samples)).mean(), samples
+
+    (_, samples), slope = eqx.filter_value_and_grad(carried, has_aux=True)(jnp.ones(()))
+    np.testing.assert_allclose(slope, samples.draws.mean(), rtol=1e-5)
+
+
+@pytest.mark.parametrize("read", [jax.tree.leaves, ravel_pytree])
+def test_the_leaves_of_particles_are_guarded(read):
+    def total(theta):
+        prior = jmcmc.proposals.Independent(jax.random.normal, lambda x: -(x**2) / 2)
+        options = {"kernel": jmcmc.RandomWalk(), "num_particles": 256}
+        particles = jmcmc.smc(jax.random.key(0), lambda x: theta * x, prior, **options)
+        return read(particles)[0].sum()
+
+    with pytest.raises(NotDifferentiableError, match="smc"):
+        jax.eval_shape(jax.grad(total), 1.0)

@@ -67,7 +67,7 @@ def test_a_crash_after_every_save_changes_nothing(options, tmp_path, monkeypatch
         except CrashError:
             continue
     assert saves.count(0) > 1 and len(set(saves)) > 2
-    assert_same(samples.outcome, jmcmc.sample(KEY, normal, START, **options).outcome)
+    assert_same(samples.guarded, jmcmc.sample(KEY, normal, START, **options).guarded)
 
 
 @pytest.fixture
