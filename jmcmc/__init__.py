@@ -31,8 +31,8 @@ from jmcmc.kernels.tempering import ParallelTempering
 from jmcmc.kernels.transport import Transport
 from jmcmc.kernels.transport_maps import CouplingFlow, InvertibleMap
 from jmcmc.learning import objectives
+from jmcmc.learning.check import check_gradient
 from jmcmc.learning.expectation import Expectation, differentiate, expectation
-from jmcmc.learning.jumps import check_gradient
 from jmcmc.learning.loss import tuning_loss
 from jmcmc.learning.tune import tune
 from jmcmc.sampling.sample import resume, sample

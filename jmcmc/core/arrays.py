@@ -5,6 +5,8 @@ compiled programs are therefore written once against ``namespace(...)``, and cos
 """
 
 import copy
+import functools
+import operator
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -43,6 +45,13 @@ def namespace(*trees: PyTree) -> Any:
         if type(leaf) is not np.ndarray and isinstance(leaf, jax.Array):
             return jnp
     return np
+
+
+def all_finite(tree: PyTree) -> AnyArray:
+    """Whether no floating leaf holds a NaN or an infinity."""
+    leaves = filter(is_floating, jax.tree.leaves(tree))
+    checks = (namespace(leaf).isfinite(leaf).all() for leaf in leaves)
+    return functools.reduce(operator.and_, checks, np.True_)
 
 
 def to_host(tree: T) -> T:

@@ -11,7 +11,7 @@ from jax import Array
 from jax.lax import stop_gradient
 from jaxtyping import PyTree
 
-from jmcmc.core.arrays import AnyArray, is_traced, spoil
+from jmcmc.core.arrays import AnyArray, all_finite, is_traced, spoil
 from jmcmc.core.estimate import Estimate
 from jmcmc.core.guard import poison_derivative, sensitivity
 from jmcmc.core.inputs import require_callable
@@ -20,7 +20,7 @@ from jmcmc.core.status import warn
 from jmcmc.learning.integrand import Integrand, chunk_size, pooled, stage_integrand
 from jmcmc.learning.reweighting import batch_edges, reweighted_mean, standard_error
 from jmcmc.learning.stein import INVALID_CONTROLS, fit_controls
-from jmcmc.learning.walls import wall_factor
+from jmcmc.learning.validity import validity
 from jmcmc.sampling.sample import sample
 
 _NOT_FINITE = "The mean of f is NaN or infinite. Check that f is finite wherever the chains go."
@@ -55,10 +55,9 @@ def expectation(
 
     ``value`` is differentiable to any order in whatever ``f``, ``logdensity``, ``args`` or
     ``support`` depend on, for any kernel and any state space. The normalising constant is not
-    needed. At a fixed position, both functions must be continuous in those parameters:
-    ``check_gradient`` tests that. Higher derivatives need lower ones to be continuous too. A wall
-    that moves must be declared with ``support``, or the derivative raises, and under tracing is
-    NaN.
+    needed. A derivative that would be wrong raises, and under tracing is NaN: at a wall that moves
+    and is not declared with ``support``, at a jump that moves, and from the second derivative on,
+    at a kink that moves. ``check_gradient`` searches harder for small jumps.
 
     Args:
         key, logdensity, initial_position, args, support: As for ``sample``.
@@ -88,7 +87,7 @@ def expectation(
             "expectation needs at least two draws in all. Raise num_draws or num_chains."
         )
     integrand = stage_integrand(f, logdensity, shape_of(draws, leading_axes=2), args, support)
-    factor = wall_factor(integrand.target, draws)
+    factor = validity(integrand, draws)
     estimate, checks = _estimate(
         integrand, draws, logdensities, data.ok, factor, bool(control_variates)
     )
@@ -120,8 +119,7 @@ def _estimate(
     results = jax.tree.map(lambda leaf: leaf * factor.astype(leaf.dtype), results)
     # A run that could not start has NaN densities, but an integer state or an indicator hides that.
     value, errors = spoil(results, ~jnp.isnan(logdensities).any())
-    is_finite = [jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(value)]
-    checks[_NOT_FINITE] = jnp.stack(is_finite).all()
+    checks[_NOT_FINITE] = all_finite(value)
     ok = jnp.stack([is_healthy, *checks.values()]).all()
     return Expectation(value, standard_error(errors), ok, None, errors), checks
 
@@ -154,8 +152,7 @@ def differentiate(function: Callable[..., Expectation]) -> Callable[..., Expecta
         jacobian = jax.jacfwd if _size(parameters) <= _size(outputs) else jax.jacrev
         (value, errors), estimate = jacobian(parts, has_aux=True)(parameters)
         stderr = poison_derivative(standard_error(errors), sensitivity(value), _STDERR_REFUSAL)
-        is_finite = jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(value)]).all()
-        return Expectation(value, stderr, estimate.ok & is_finite, estimate.samples, errors)
+        return Expectation(value, stderr, estimate.ok & all_finite(value), estimate.samples, errors)
 
     return derivative
 

@@ -38,9 +38,9 @@ class Integrand(NamedTuple):
         leaves, structure = jax.tree.flatten(draw)
         leaves, log_jacobians = zip(*map(_follow, self.target.supports, leaves), strict=True)
         position = jax.tree.unflatten(structure, leaves)
-        return self._logdensity(position) + sum(log_jacobians), self.f(position)
+        return self.logdensity(position) + sum(log_jacobians), self.f(position)
 
-    def _logdensity(self, position: PyTree) -> Scalar:
+    def logdensity(self, position: PyTree) -> Scalar:
         if has_exact_density(self.target):
             return self.target.logdensity(position)
         return refuse_derivative(jnp.zeros(()), sensitivity(self.target), _NO_EXACT_DENSITY)
@@ -95,6 +95,11 @@ def take(draws: PyTree, index: Any) -> PyTree:
     return jax.tree.map(lambda leaf: leaf[index], draws)
 
 
+def at_most(count: int, draws: PyTree) -> PyTree:
+    """Evenly spaced among pooled draws."""
+    return take(draws, slice(None, None, -(-len(jax.tree.leaves(draws)[0]) // count)))
+
+
 class Continuous(NamedTuple):
     """The target near a draw, as a function of the coordinates of its floating leaves."""
 
@@ -102,25 +107,31 @@ class Continuous(NamedTuple):
     draw: PyTree
 
     def coordinates(self) -> Array:
-        chart, _, floats = self._parts()
-        return stop_gradient(chart.coordinates(floats))
+        return stop_gradient(self._chart.coordinates(self._floats))
+
+    def position(self, coordinates: Array) -> PyTree:
+        return self._with(self._chart.position(coordinates))
 
     def logdensity(self, coordinates: Array) -> Scalar:
-        chart, conditional, _ = self._parts()
-        return chart.logdensity(conditional, coordinates)
+        return self._chart.logdensity(self._conditional, coordinates)
 
-    def _parts(self) -> tuple[Chart, Target, list[Array]]:
-        leaves, structure = jax.tree.flatten(self.draw)
+    @property
+    def _floats(self) -> list[Array]:
+        return list(filter(is_floating, jax.tree.leaves(self.draw)))
 
-        def logdensity(floats: list[Array]) -> Scalar:
-            new = iter(floats)
-            merged = (next(new) if is_floating(leaf) else leaf for leaf in leaves)
-            return self.target.logdensity(jax.tree.unflatten(structure, merged))
+    @property
+    def _conditional(self) -> Target:
+        pairs = zip(self.target.supports, jax.tree.leaves(self.draw), strict=True)
+        supports = [support for support, leaf in pairs if is_floating(leaf)]
+        return Target(lambda floats: self.target.logdensity(self._with(floats)), supports)
 
-        pairs = zip(self.target.supports, leaves, strict=True)
-        conditional = Target(logdensity, [support for support, leaf in pairs if is_floating(leaf)])
-        floats = list(filter(is_floating, leaves))
-        return Chart.of(conditional, floats), conditional, floats
+    @property
+    def _chart(self) -> Chart:
+        return Chart.of(self._conditional, self._floats)
+
+    def _with(self, floats: list[Array]) -> PyTree:
+        new = iter(floats)
+        return jax.tree.map(lambda leaf: next(new) if is_floating(leaf) else leaf, self.draw)
 
 
 def coordinates_of(target: Target, draws: PyTree) -> Array:

@@ -1,155 +1,146 @@
-"""Finding jumps in the parameters, which automatic differentiation takes for flat ground."""
+"""Finding jumps that move with the parameters, which automatic differentiation takes for flat.
 
-from collections.abc import Callable
-from typing import Any
+This bisects lines between draws for jumps, and sees whether a nudge to the parameters takes them
+away.
+"""
+
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.flatten_util import ravel_pytree
-from jaxtyping import Float, PyTree
+from jaxtyping import Bool, Float, PyTree
 
-from jmcmc.core.arrays import is_floating, is_traced
-from jmcmc.core.guard import NotDifferentiableError
-from jmcmc.core.inputs import as_array_tree, as_key, require_callable
-from jmcmc.core.staging import shape_of
-from jmcmc.learning.integrand import Integrand, chunk_size, pooled, stage_integrand, take
-from jmcmc.sampling.sample import sample
+from jmcmc.learning.integrand import Integrand, at_most, chunk_size, coordinates_of, pooled, take
+from jmcmc.learning.leaks import leaks
+from jmcmc.learning.nudges import Mask, under_nudges
+from jmcmc.learning.walls import NEGLIGIBLE_DROP
+from jmcmc.learning.watch import Watch
 
-_NUM_BISECTIONS = 22
-_REACHES = (0.003, 0.03, 0.3, 0.9)
-"""How far the parameters move, as fractions of their size."""
+_MAX_DRAWS = 4096
+_THOROUGH_LINES = 1024
+_LEAK_DRAWS = 8
+_NUM_BISECTIONS = 18
 _LEAST_JUMP = 1e-3
-"""In the log density, or in standard deviations of ``f``."""
-
-_REMEDIES = {
-    "logdensity": "Smooth the step, or change variables so that it stands still.",
-    "f": "Smooth the step, as with a sigmoid, or change variables so that it stands still.",
-}
+"""In the log density, or in standard deviations of anything else."""
+_LEAST_PLAIN_JUMP = 0.05
+"""A quick search at first order refuses only these, and only well above the rounding that it sees:
+training must not be stopped by a long sum or a network in half precision."""
 
 
-def check_gradient(
-    key: Array,
-    f: Callable[[PyTree, PyTree], PyTree],
-    logdensity: Callable[..., Any],
-    initial_position: Any,
-    parameters: PyTree,
-    *,
-    args: tuple[Any, ...] = (),
-    support: Any = None,
-    **sample_options: Any,
-) -> None:
-    """Raise ``NotDifferentiableError`` if a jump makes the gradient of an expectation wrong.
+@jax.jit(static_argnums=(2, 3))
+def moving_jumps(
+    integrand: Integrand, draws: PyTree, masks: tuple[Mask, ...], is_thorough: bool
+) -> dict[str, Bool[Array, ""]]:
+    """For the log density and ``f``, whether the derivative in ``masks`` would miss a jump."""
+    draws = at_most(_MAX_DRAWS, pooled(draws))
+    coordinates = coordinates_of(integrand.target, draws)
+    places, chunk = (draws, coordinates), chunk_size(integrand)
+    watch = Watch.of(integrand, take(places, 0), masks, is_thorough)
+    if not watch.is_watched.any():
+        return {}
 
-    For each draw, this moves the parameters along a random line, and bisects wherever the change
-    in ``f`` or ``logdensity`` differs from what their derivatives predict. Kinks vanish under
-    bisection, and jumps do not. It sees jumps that some draw crosses while each parameter changes
-    by up to 90%, or by 0.9 if it is zero. Call it once, outside ``jit``, when writing a model.
+    def visit(place: tuple[PyTree, Array]) -> tuple[Array, Array]:
+        return watch.logdensity(integrand, *place), watch.values(integrand, *place)
 
-    Args:
-        key, initial_position, args, sample_options: As for ``expectation``.
-        f: ``f(position, parameters)``.
-        logdensity: ``logdensity(position, parameters, *args)``.
-        parameters: A pytree of floats, at which the gradient is wanted.
-        support: As for ``sample``, or a function from ``parameters`` to that.
+    logdensities, values = lax.map(visit, places, batch_size=chunk)
+    watch = watch.scaled_to(values)
+    strangeness = (abs(values - values.mean(0)) / watch.units).max(1)
+    search = _Search(watch, logdensities.min(), is_sensitive=len(masks) > 1 or is_thorough)
 
-    >>> check_gradient(key, lambda x, t: x > t, lambda x, t: -(x**2) / 2, 0.0, 0.5)  # Raises.
-    """
-    require_callable("f", f, "f(position, parameters)")
-    require_callable("logdensity", logdensity, "logdensity(position, parameters, *args)")
-    parameters = as_array_tree("parameters", parameters)
-    if is_traced(key, parameters) or not all(map(is_floating, jax.tree.leaves(parameters))):
-        raise TypeError("parameters must be floats (1.0, not 1), outside jit, vmap and grad.")
-    sample_key, line_key = jax.random.split(as_key(key))
+    def along(ends: tuple[Array, Array]) -> Array:
+        heads, tails = coordinates[ends[0]], coordinates[ends[1]]
+        return search.moving_jumps(integrand, _Lines(take(draws, ends[0]), heads, tails - heads))
 
-    def support_at(parameters: PyTree) -> PyTree:
-        return support(parameters) if callable(support) else support
+    is_found = lax.map(along, _ends(strangeness, chunk, is_thorough)).any(0)
+    slack = 0.0 if search.is_sensitive else float(jnp.finfo(jnp.bfloat16).eps)
+    is_found |= leaks(watch, integrand, at_most(_LEAK_DRAWS, places), search.least_jump, slack)
+    in_density = watch.is_density
+    return {"logdensity": (is_found & in_density).any(), "f": (is_found & ~in_density).any()}
 
-    draws = sample(
-        sample_key,
-        logdensity,
-        initial_position,
-        args=(parameters, *args),
-        support=support_at(parameters),
-        **sample_options,
-    ).draws
-    position, draws = shape_of(draws, leading_axes=2), pooled(draws)
-    flat, unravel = ravel_pytree(parameters)
 
-    def integrand_at(flat: Array) -> Integrand:
-        at = unravel(flat)
-        return stage_integrand(
-            lambda x: f(x, at), logdensity, position, (at, *args), support_at(at)
-        )
+def _ends(strangeness: Array, chunk: int, is_thorough: bool) -> tuple[Array, np.ndarray]:
+    """Rounds of lines. Half start at the strangest draws, which are those in any rare event."""
+    count = len(strangeness)
+    half = min(max(count // 256, 4), chunk // 8)
+    shape = (_THOROUGH_LINES // (2 * half) if is_thorough else 1, half)
+    strangest = jnp.argsort(-strangeness)[np.arange(np.prod(shape)).reshape(shape) % count]
+    anywhere, *tails = np.random.default_rng(0).integers(count, size=(3, *shape))
+    return jnp.hstack([strangest, anywhere]), np.hstack(tails)
 
-    start = integrand_at(flat)
 
-    def observe(flat: Array, draw: PyTree) -> Array:
-        integrand = integrand_at(flat)
-        logdensity, values = integrand(_carried(draw, start, integrand))
-        return ravel_pytree((logdensity, values))[0]
+class _Lines(NamedTuple):
+    """From draws, whose discrete leaves stay as they are, to the coordinates of other draws."""
 
-    @jax.jit
-    def jumps_of(draws: PyTree) -> Array:
-        count, chunk = len(jax.tree.leaves(draws)[0]), chunk_size(start)
-        first = jax.vmap(observe, (None, 0))(flat, take(draws, slice(chunk)))
-        units = jnp.where(first.std(0) > 0, first.std(0), 1).at[0].set(1)
+    draws: PyTree
+    starts: Float[Array, "lines dimension"]
+    steps: Float[Array, "lines dimension"]
 
-        def search(pair: tuple[Array, PyTree]) -> Array:
-            index, draw = pair
-            line = jax.random.uniform(jax.random.fold_in(line_key, index), flat.shape, flat.dtype)
-            reach = jnp.array(_REACHES, flat.dtype)[index % len(_REACHES)]
-            step = reach * (2 * line - 1) * jnp.where(flat == 0, 1, abs(flat))
-            return _jump(lambda distance: observe(flat + distance * step, draw) / units, flat.dtype)
+    def at(self, distances: Float[Array, " lines"]) -> tuple[PyTree, Array]:
+        return self.draws, self.starts + distances[:, None] * self.steps
 
-        return lax.map(search, (jnp.arange(count), draws), batch_size=chunk)
+    @property
+    def remoteness(self) -> Float[Array, ""]:
+        """From zero, in units of the spread. Far out, coordinates are coarsely rounded."""
+        spread = self.steps.std(0)
+        return (abs(self.starts).max(0) / jnp.where(spread > 0, spread, np.inf)).max()
 
-    has_jump = np.asarray(jumps_of(draws)) > _LEAST_JUMP
-    for name, columns in (("logdensity", has_jump[:, :1]), ("f", has_jump[:, 1:])):
-        if count := columns.any(1).sum():
-            raise NotDifferentiableError(
-                f"At {count} of {len(columns)} draws, {name} jumps as the parameters move, so the "
-                f"gradient of the expectation would be wrong. {_REMEDIES[name]} If it is at a "
-                "bound of the position, declare that with support."
+
+class _View(NamedTuple):
+    """Of a window on each line."""
+
+    bumps: Float[Array, "lines 3 watched"]
+    """The size of a jump in the window's first, middle and last half."""
+    magnitudes: Float[Array, "lines watched"]
+
+    @property
+    def jumps(self) -> Float[Array, "lines watched"]:
+        return self.bumps.max(1)
+
+
+class _Search(NamedTuple):
+    watch: Watch
+    least_logdensity: Float[Array, ""]
+    is_sensitive: bool
+
+    @property
+    def least_jump(self) -> float:
+        return _LEAST_JUMP if self.is_sensitive else _LEAST_PLAIN_JUMP
+
+    def moving_jumps(self, integrand: Integrand, lines: _Lines) -> Bool[Array, " watched"]:
+        def halve(_: Array, window: tuple[Array, Array]) -> tuple[Array, Array]:
+            left, width = window
+            half = self._view(integrand, lines, left, width).bumps.max(2).argmax(1)
+            return left + half * width / 4, width / 2
+
+        zeros = jnp.zeros_like(lines.starts[:, 0])
+        window = lax.fori_loop(0, _NUM_BISECTIONS, halve, (zeros, np.ones((), zeros.dtype)))
+        view = self._view(integrand, lines, *window)
+        rounding = np.finfo(np.float32).eps * (32 * view.magnitudes + 8 * lines.remoteness)
+        if not self.is_sensitive:
+            rounding += 16 * jnp.median(self._view(integrand, lines, zeros, 1 / 64).jumps, 0)
+        logdensities = jax.vmap(partial(self.watch.logdensity, integrand))(*lines.at(window[0]))
+        has_mass = logdensities > self.least_logdensity - NEGLIGIBLE_DROP
+        is_jump = (view.jumps > self.least_jump + rounding) & has_mass[:, None]
+
+        def is_gone(nudged: Integrand) -> Array:
+            return (self._view(nudged, lines, *window).jumps < view.jumps / 16).ravel()
+
+        # A jump that stands still may shrink under a nudge, but not under its opposite too.
+        is_gone_under = under_nudges(is_gone, integrand, self.watch.masks[-1], is_jump.ravel())
+        return is_gone_under.all(1).any(0).reshape(is_jump.shape).any(0)
+
+    def _view(self, integrand: Integrand, lines: _Lines, left: Array, width: Any) -> _View:
+        def visit(fraction: Any) -> Array:
+            return jax.vmap(partial(self.watch.values, integrand))(
+                *lines.at(left + fraction * width)
             )
 
-
-def _carried(draw: PyTree, start: Integrand, end: Integrand) -> PyTree:
-    """The position with the same unconstrained coordinates under the moved support."""
-    leaves, structure = jax.tree.flatten(draw)
-    return jax.tree.unflatten(
-        structure,
-        [
-            new.constrain(old.unconstrain(leaf)).astype(leaf.dtype) if is_floating(leaf) else leaf
-            for old, new, leaf in zip(
-                start.target.supports, end.target.supports, leaves, strict=True
-            )
-        ],
-    )
-
-
-def _jump(along: Callable[[Array], Array], dtype: Any) -> Float[Array, " outputs"]:
-    """The size of a jump in each output on [0, 1], at the worst place that bisection finds."""
-
-    def visit(distance: Array) -> tuple[Array, Array, Array]:
-        value, slope = jax.jvp(along, (distance,), (jnp.ones_like(distance),))
-        # A wall is a jump like any other. NaN is taken for parameters that have become invalid.
-        return distance, jnp.maximum(value, -1e30), jnp.where(value == -np.inf, 0, slope)
-
-    def surprise(left: tuple, right: tuple) -> Array:
-        predicted = (right[0] - left[0]) * (left[2] + right[2]) / 2
-        return jnp.nan_to_num(abs(right[1] - left[1] - predicted))
-
-    def bisect(_: Array, ends: tuple) -> tuple:
-        left, right = ends
-        middle = visit((left[0] + right[0]) / 2)
-        is_left = surprise(left, middle).max() >= surprise(middle, right).max()
-        return lax.cond(is_left, lambda: (left, middle), lambda: (middle, right))
-
-    ends = visit(jnp.zeros((), dtype)), visit(jnp.ones((), dtype))
-    left, right = lax.fori_loop(0, _NUM_BISECTIONS, bisect, ends)
-    # Rounding makes steps too: in the result, and in the parameters, which the slope magnifies.
-    slope = jnp.maximum(abs(left[2]), abs(right[2])) / min(_REACHES)
-    rounding = 64 * jnp.finfo(dtype).eps * (jnp.minimum(abs(left[1]), abs(right[1])) + slope)
-    return surprise(left, right) - rounding
+        values = jax.vmap(visit, out_axes=1)(np.linspace(0, 1, 5, dtype=left.dtype))
+        # Curvature is about the same in all three halves, and a jump is not.
+        bends = jnp.diff(values, 2, axis=1)
+        bumps = abs(bends - jnp.median(bends, 1, keepdims=True))
+        # Walls have a search of their own.
+        return _View(jnp.where(jnp.isfinite(bumps), bumps, 0), abs(values).max(1))

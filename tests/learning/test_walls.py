@@ -6,9 +6,7 @@ import numpy as np
 import pytest
 
 import jmcmc
-from jmcmc.core.staging import shape_of
-from jmcmc.core.target import stage_target
-from jmcmc.learning.walls import wall_factor
+from tests.learning.probe import validity_of
 
 RNG = np.random.default_rng(0)
 NORMAL, UNIFORM = RNG.normal(size=(6000, 30)), RNG.uniform(size=4000)
@@ -68,9 +66,7 @@ STANDING = {
 
 
 def factor_of(logdensity, draws):
-    draws = jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], draws)
-    position = shape_of(draws, leading_axes=2)
-    return lambda theta: wall_factor(stage_target(logdensity, position, (theta,)), draws)
+    return validity_of(lambda x, theta: 0, logdensity, draws)
 
 
 @pytest.mark.parametrize("name", MOVING)
