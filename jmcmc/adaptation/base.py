@@ -58,6 +58,19 @@ class Window(NamedTuple):
         centred = shifted - self.mean(shifted, axis=1)[:, None]
         return namespace(centred).where(self.is_used[..., None], centred, 0)
 
+    @property
+    def num_transitions(self) -> AnyArray:
+        return self.is_used.sum(1).max() * self.stride
+
+    def halves(self) -> tuple["Window", "Window"]:
+        """The earlier and the later of the used rows."""
+        so_far = namespace(self.is_used).cumsum(self.is_used, 1)
+        is_late = 2 * so_far > so_far[:, -1:]
+        return self.within(~is_late), self.within(is_late)
+
+    def within(self, is_kept: Bool[AnyArray, "#chains #rows"]) -> "Window":
+        return self._replace(is_used=self.is_used & is_kept)
+
     def of_first_chains(self, num_chains: int) -> "Window":
         """A part that is cheaper to analyse."""
         observations, is_used = jax.tree.map(lambda leaf: leaf[:num_chains], self[:2])
@@ -117,6 +130,12 @@ class Adaptation(Module):
     def transitions_per_draw(self, kernel: Any, window: Window) -> AnyArray:
         """How far apart draws should be, judging by the closing window."""
         return 1
+
+
+def slowest_of(correlations: AnyArray) -> AnyArray:
+    """The largest, kept where its logarithm is usable. Constant columns do not count."""
+    xp = namespace(correlations)
+    return xp.clip(xp.where(xp.isnan(correlations), 0, correlations).max(), 0.01, 0.999)
 
 
 def lag_one_correlation(window: Window, values: AnyArray) -> AnyArray:

@@ -3,14 +3,13 @@
 import math
 from typing import Any
 
-import jax
 import numpy as np
 from jaxtyping import PyTree
 
 from jmcmc.adaptation.base import Adaptation, Schedule, Update, Window
 from jmcmc.adaptation.preconditioner import MAX_DENSE_DIMENSION, Dense, Preconditioner
 from jmcmc.adaptation.step_size import acceptance_surplus
-from jmcmc.core.arrays import AnyArray, cast_like, matmul, namespace, replace, select
+from jmcmc.core.arrays import AnyArray, all_finite, cast_like, matmul, namespace, replace, select
 from jmcmc.core.chart import Chart
 
 _MAX_FITTED_CHAINS = 256
@@ -96,9 +95,7 @@ class CovarianceAdaptation(Adaptation):
         log_change = xp.where(has_moved.all(), log_change, 3)
         retuned = replace(kernel, preconditioner=preconditioner, log_step_size=log_best_step)
         retuned = cast_like(retuned, kernel)
-        is_usable = has_moved.any()
-        for leaf in jax.tree.leaves(retuned):
-            is_usable &= xp.isfinite(leaf).all()
+        is_usable = has_moved.any() & all_finite(retuned)
         return Update(
             select(is_usable, retuned, kernel),
             is_settled=is_usable & (log_change < np.log(1.5)),

@@ -39,14 +39,11 @@ class EnsembleAdaptation(Adaptation):
 
     def update(self, kernel: Any, window: Window) -> Update:
         xp, coordinates = namespace(window), window.observations
-        num_rows = window.is_used.sum(1).max()
-        is_late = 2 * xp.arange(window.is_used.shape[1]) >= num_rows
         early, late = (
-            half.mean((coordinates - half.mean(coordinates)) ** 2)
-            for half in (window._replace(is_used=window.is_used & m) for m in (~is_late, is_late))
+            half.mean((coordinates - half.mean(coordinates)) ** 2) for half in window.halves()
         )
         log_growth = abs(xp.log(late / early)).max()
-        has_mixed = 3 * correlation_time(window, coordinates) < num_rows * window.stride
+        has_mixed = 3 * correlation_time(window, coordinates) < window.num_transitions
         return Update(
             kernel,
             is_settled=has_mixed & (log_growth < math.log(2)),

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
@@ -15,7 +14,7 @@ from jmcmc.adaptation.base import Adaptation, Schedule, Update, Window, lag_one_
 from jmcmc.adaptation.climb import climb
 from jmcmc.adaptation.preconditioner import MAX_DENSE_DIMENSION, Preconditioner
 from jmcmc.adaptation.step_size import acceptance_surplus
-from jmcmc.core.arrays import AnyArray, cast_like, namespace, replace, select
+from jmcmc.core.arrays import AnyArray, all_finite, cast_like, namespace, replace, select
 from jmcmc.core.chart import Chart
 
 _MAX_FITTED_CHAINS = 128
@@ -141,9 +140,7 @@ class GradientAdaptation(Adaptation):
         retuned = self._retuned(kernel, fit.preconditioner, log_step_size, log_length)
 
         moves = ((coordinates[:, 1:] != coordinates[:, :-1]).any(2) & window.is_used[:, 1:]).sum()
-        is_usable = moves > 1.2 * min(dimension, MAX_DENSE_DIMENSION) + 2
-        for leaf in jax.tree.leaves(retuned):
-            is_usable &= xp.isfinite(leaf).all()
+        is_usable = all_finite(retuned) & (moves > 1.2 * min(dimension, MAX_DENSE_DIMENSION) + 2)
         # Even independent draws leave the least overlap at the lower Marchenko-Pastur edge.
         coverage = (
             fit.least_overlap / (1 - xp.sqrt(min(dimension, MAX_DENSE_DIMENSION) / count)) ** 2

@@ -42,8 +42,9 @@ class LangevinAdaptation(GradientAdaptation):
 
     def update(self, kernel: Any, window: Window) -> Update:
         update = super().update(kernel, window)
-        length = window.is_used.sum(1).max() * window.stride
-        has_mixed = 4 * correlation_time(window, window.observations.coordinates) < length
+        has_mixed = (
+            4 * correlation_time(window, window.observations.coordinates) < window.num_transitions
+        )
         return update._replace(is_settled=update.is_settled & has_mixed)
 
     def transitions_per_draw(self, kernel: Any, window: Window) -> AnyArray:

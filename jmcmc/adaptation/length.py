@@ -2,6 +2,7 @@
 
 import math
 
+from jmcmc.adaptation.base import slowest_of
 from jmcmc.adaptation.fisher import Rows
 from jmcmc.core.arrays import AnyArray, matmul, namespace
 
@@ -43,7 +44,7 @@ def transitions_to_forget(
 ) -> AnyArray:
     """Transitions after which the slowest coordinate is nearly independent of its past."""
     xp = namespace(correlation, num_steps)
-    slowest = xp.clip(xp.where(xp.isnan(correlation), 0, abs(correlation)).max(), 0.01, 0.999)
+    slowest = slowest_of(abs(correlation))  # Chains that alternate remember their squares.
     wanted, least = (xp.round(math.log(goal) / xp.log(slowest)) for goal in _CORRELATIONS)
     needed = xp.maximum(xp.minimum(wanted, _AFFORDABLE_STEPS // num_steps), least)
     # Further short trajectories cost less than the rest of a call. They cover for rejections, and

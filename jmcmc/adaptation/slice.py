@@ -68,8 +68,7 @@ class EllipseAdaptation(CovarianceAdaptation):
         )
         update = super().update(cast_like(rescaled, kernel), window)
         log_change = abs(log_scale - old.log_scale).max()
-        length = window.is_used.sum(1).max() * window.stride
-        has_mixed = 8 * correlation_time(window, window.observations) < length
+        has_mixed = 8 * correlation_time(window, window.observations) < window.num_transitions
         return Update(
             update.kernel,
             is_settled=update.is_settled & has_mixed & (log_change < math.log(1.5)),

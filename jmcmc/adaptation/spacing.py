@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jmcmc.adaptation.base import Window, lag_one_correlation
+from jmcmc.adaptation.base import Window, lag_one_correlation, slowest_of
 from jmcmc.core.arrays import AnyArray, namespace
 
 _MAX_WATCHED_CHAINS = 128
@@ -11,10 +11,8 @@ _MAX_WATCHED_CHAINS = 128
 def correlation_time(window: Window, values: AnyArray) -> AnyArray:
     """Of the slowest column, in transitions, if its autocorrelation falls exponentially."""
     watched = window._replace(observations=values).of_first_chains(_MAX_WATCHED_CHAINS)
-    correlation = lag_one_correlation(watched, watched.observations)
-    xp = namespace(correlation)
-    slowest = xp.clip(xp.where(xp.isnan(correlation), 0, correlation).max(), 0.01, 0.999)
-    return -2 * window.stride / xp.log(slowest)
+    slowest = slowest_of(lag_one_correlation(watched, watched.observations))
+    return -2 * window.stride / namespace(slowest).log(slowest)
 
 
 def spacing(window: Window, values: AnyArray, *, draws_to_forget: float, at_most: int) -> Any:

@@ -12,7 +12,7 @@ from jaxtyping import Bool, Float, PyTree
 
 from jmcmc.adaptation.base import Adaptation
 from jmcmc.core import noise
-from jmcmc.core.arrays import AnyArray, cast_like, is_floating
+from jmcmc.core.arrays import AnyArray, all_finite, cast_like
 from jmcmc.core.code import Code, is_library_code, split_code
 from jmcmc.core.module import Module
 from jmcmc.core.noise import Noise, Seed
@@ -135,9 +135,7 @@ class _Bound(Module):
             )
         logdensity = self._logdensity(state)
         is_valid = jnp.isfinite(logdensity) & self.target.contains(position) & all_met(requirements)
-        for leaf in filter(is_floating, jax.tree.leaves(position)):
-            is_valid &= jnp.isfinite(leaf).all()
-        return Started(state, logdensity, is_valid, requirements)
+        return Started(state, logdensity, is_valid & all_finite(position), requirements)
 
 
 def _for_each_chain(function: Callable[..., Any], *trees: PyTree) -> Any:

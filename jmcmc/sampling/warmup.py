@@ -112,11 +112,7 @@ def _retune(
 ) -> tuple[Chains, AnyArray, AnyArray, AnyArray]:
     """New chains, how many were restarted, and whether the kernel is settled, or lost."""
     xp = namespace(window)
-    is_late = 2 * xp.cumsum(window.is_used, 1) > window.is_used.sum(1, keepdims=True)
-    early, late = (
-        window._replace(is_used=window.is_used & half).mean(rows.logdensity, axis=1)
-        for half in (~is_late, is_late)
-    )
+    early, late = (half.mean(rows.logdensity, axis=1) for half in window.halves())
     states, is_dropped = chains.states, xp.zeros(len(late), bool)
     log_volume = adaptation.log_volume(chains.kernel, window) if len(late) > 1 else None
     if log_volume is not None:
@@ -126,7 +122,7 @@ def _retune(
             lambda: jax.tree.map(lambda leaf: leaf[restart.donors(is_dropped)], chains.states),
             lambda: chains.states,
         )
-        window = window._replace(is_used=window.is_used & ~is_dropped[:, None])
+        window = window.within(~is_dropped[:, None])
     update = adaptation.update(chains.kernel, window)
     # In equilibrium the log density wanders by about √(size / 2).
     drift = xp.where(is_dropped, 0, late - early).sum() / (~is_dropped).sum()
