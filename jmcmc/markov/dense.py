@@ -5,7 +5,7 @@ itself. They are therefore never found by subtracting: back substitution runs on
 """
 
 from collections.abc import Callable
-from functools import partial, reduce
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -17,9 +17,18 @@ from jmcmc.core.arrays import any_in_batch, computed_once, replace, spoil
 from jmcmc.markov import checks, gth, wide
 from jmcmc.markov.chain import Chain, Mask, PerEdge, PerState
 from jmcmc.markov.gth import Square, Vector
-from jmcmc.markov.lanes import batch_last, diagonal, index_like, loop, put, take, total
+from jmcmc.markov.lanes import (
+    batch_last,
+    diagonal,
+    index_like,
+    is_written_out,
+    loop,
+    put,
+    take,
+    total,
+)
 
-_SMALL = 16
+_SMALL = 32
 # An anchor this much less likely than the likeliest state costs derivatives that many digits.
 _LEAST_ANCHOR_SHARE = 1e-2
 
@@ -45,8 +54,8 @@ class _Factors(NamedTuple):
 
     def potential_and_differences(self, source: PerState) -> tuple[PerState, PerEdge]:
         gains = spoil(_lower(self.factor, source), self.is_sound)
-        leads = _leads(self._jumps(), gains)
-        return leads[:-1, -1], leads[:-1, :-1].swapaxes(0, 1) - leads[:-1, :-1]
+        differences = _differences(self._jumps(), gains)
+        return differences[-1, :-1], differences[:-1, :-1]
 
     def occupation(self, source: PerState, flux: PerEdge) -> PerState:
         pairs = jnp.concatenate([-flux, source[:, None]], 1)
@@ -171,6 +180,14 @@ def _substitute(factor: Square, source: Array, *, lower: bool, transposed: bool 
 
 
 def _substitute_small(columns: Square, source: Vector, has_pivots: bool, reverse: bool) -> Vector:
+    if is_written_out(source):
+        known: dict[int, Array] = {}
+        for k in range(len(source))[:: -1 if reverse else 1]:
+            own = sum((columns[j, k] * value for j, value in known.items()), source[k])
+            pivot = columns[k, k]
+            known[k] = own / jnp.where(pivot == 0, 1, pivot) if has_pivots else computed_once(own)
+        return jnp.stack([known[k] for k in sorted(known)])
+
     def step(k: Array, values: Vector) -> Vector:
         column, own, state = take(columns, k), take(values, k), index_like(values)
         if has_pivots:
@@ -192,28 +209,44 @@ def _likeliest(jump: Vector) -> Array:
 
 
 @partial(batch_last, max_size=_SMALL)
-def _leads(jumps: Array, gains: Vector) -> Array:
-    """h[k] − h[l] for k < l, where h[k] = gains[k] + jumps[k] · h and h is 0 at the sink."""
+def _differences(jumps: Array, gains: Vector) -> Array:
+    """h[l] − h[k], where h[k] = gains[k] + jumps[k] · h and h is 0 at the sink, which is last."""
+    size = len(jumps)
+    empty = jnp.zeros((size + 1, *jumps.shape[1:]), jumps.dtype)
+    if size > _SMALL:
+        leads = loop(size, partial(_add_lead, jumps, gains), empty, reverse=True)
+        return leads.T - leads
 
-    def step(k: Array, leads: Array) -> Array:
-        jump = take(jumps, k)
-        if len(jumps) <= _SMALL:
-            terms = (jump[via] * (leads[via] - leads[:, via]) for via in range(1, len(jump)))
-            row = reduce(jnp.add, terms)
-        else:  # Measuring from the likeliest successor is as accurate, and n times less work.
-            nearest = _likeliest(jump)
-            base = take(leads, nearest) - take(leads, nearest, 1)
-            row = base - (jump * base).sum(0)
-        row = jnp.where(index_like(row) > k, row + take(gains, k), 0)
-        return put(leads, computed_once(row), k)
+    def row_of(jump: Vector, gain: Array, known: Array) -> Vector:
+        return computed_once(sum((jump[via] * known[via] for via in range(len(known))), -gain))
 
-    empty = jnp.zeros((len(jumps) + 1, *jumps.shape[1:]), jumps.dtype)
-    return loop(len(jumps), step, empty, reverse=True)
+    def step(k: Array, known: Array) -> Array:
+        row, state = row_of(take(jumps, k), take(gains, k), known), index_like(jumps[0])
+        row = jnp.where(state > k, row, 0)
+        return jnp.where(state[:, None] == k, row, jnp.where(state == k, -row[:, None], known))
+
+    if not is_written_out(gains):
+        return loop(size, step, empty, reverse=True)
+    known = empty[:1, :1]
+    for k in reversed(range(size)):
+        row = row_of(jumps[k, k + 1 :], gains[k], known)
+        top = jnp.concatenate([empty[0, :1], row])
+        known = jnp.concatenate([top[None], jnp.concatenate([-row[:, None], known], 1)])
+    return known
+
+
+def _add_lead(jumps: Array, gains: Vector, k: Array, leads: Array) -> Array:
+    """h[k] − h[l] for l > k. From the likeliest successor: as accurate, and n times less work."""
+    jump = take(jumps, k)
+    nearest = _likeliest(jump)
+    base = take(leads, nearest) - take(leads, nearest, 1)
+    row = jnp.where(index_like(base) > k, base - (jump * base).sum(0) + take(gains, k), 0)
+    return put(leads, computed_once(row), k)
 
 
 @partial(batch_last, max_size=_SMALL)
 def _reroute(jumps: Array, pairs: Array) -> Vector:
-    """The transpose of ``_leads``: each state hands its flux with later ones to its successors."""
+    """The transpose of ``_differences``: a state hands its flux with later ones to successors."""
 
     def step(k: Array, carry: tuple[Array, Vector]) -> tuple[Array, Vector]:
         pairs, totals = carry

@@ -24,6 +24,9 @@ from jmcmc.markov.chain import (
 from jmcmc.markov.graph import Classes, Labels
 from jmcmc.markov.sparse.bridge import on_host, per_state
 
+# A class with less of a joint solve is solved again, since more of its states would underflow.
+_LEAST_CLASS_SHARE = 1e-3
+
 
 class Equilibrium(NamedTuple):
     """Stationary mass, and a solver that stops at one likely state of each closed class."""
@@ -71,9 +74,7 @@ def stationary_distributions(P: Any) -> Float[Array, "closed n"]:
     """
     chain = checks.read(P)
     classes, is_member = closed_members(chain, "stationary_distributions")
-    if len(is_member) == 1:
-        return stationary_of(chain)[None]
-    return checks.solved(class_masses(chain, classes), chain) * is_member
+    return class_masses(chain, classes) * is_member
 
 
 def closed_members(chain: Chain, caller: str) -> tuple[Classes, np.ndarray]:
@@ -130,8 +131,15 @@ def class_equilibrium(chain: Chain, classes: Classes) -> Equilibrium:
     return Equilibrium(_attach(chain, mass, solver, groups), solver)
 
 
-@jax.jit
 def class_masses(chain: Chain, classes: Classes) -> PerState:
+    """The mass of ``class_equilibrium``, or an error if it can be seen to have failed."""
+    if classes.has_one_visible_closed_class:
+        return stationary_of(chain)
+    return checks.solved(_differentiable_class_masses(chain, classes), chain)
+
+
+@jax.jit
+def _differentiable_class_masses(chain: Chain, classes: Classes) -> PerState:
     return class_equilibrium(chain, classes).mass
 
 
@@ -172,14 +180,17 @@ def _class_masses(chain: Chain, classes: Classes) -> PerState:
         return on_host(stationary.solve_classes, per_state(chain, chain.dtype), chain, *classes)
 
     def solve_next(carry: tuple[PerState, Array]) -> tuple[PerState, Array]:
+        """Linked through one state each, classes keep their own proportions in a single solve."""
         mass, is_waiting = carry
-        root = is_waiting.argmax()
-        is_member = classes.root == root
-        drained = jnp.where(is_member[:, None], chain.values, chain.states == root)
-        drained = jnp.where(chain.is_loop, 0, drained)
-        generator = drained - jnp.diag(drained.sum(1))
-        own = dense.stationary(DenseChain(generator, np.True_, chain.num_states, True))
-        return jnp.where(is_member, own, mass), is_waiting & ~is_member
+        is_hub, is_root = chain.states == is_waiting.argmax(), is_waiting & classes.is_closed_root
+        links = (is_hub[:, None] & is_root) | ((is_root | ~is_waiting)[:, None] & is_hub)
+        linked = jnp.where(is_waiting[:, None], chain.values, 0) + links
+        linked = jnp.where(chain.is_loop, 0, linked)
+        generator = linked - jnp.diag(linked.sum(1))
+        joint = dense.stationary(DenseChain(generator, np.True_, chain.num_states, True))
+        share = group_totals(joint, classes.root)
+        is_done = is_waiting & ~(share < _LEAST_CLASS_SHARE * share.max())
+        return jnp.where(is_done, joint / share, mass), is_waiting & ~is_done
 
     is_alone = group_totals(jnp.ones(chain.num_states, np.int32), classes.root) == 1
     start = classes.is_closed.astype(chain.dtype), classes.is_closed & ~is_alone

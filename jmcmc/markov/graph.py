@@ -27,6 +27,10 @@ class Classes(NamedTuple):
     def is_closed_root(self) -> Mask:
         return self.is_closed & (self.root == np.arange(len(self.root)))
 
+    @property
+    def has_one_visible_closed_class(self) -> bool:
+        return not is_traced(self) and self.is_closed_root.sum() == 1
+
 
 class Cycles(NamedTuple):
     period: Labels

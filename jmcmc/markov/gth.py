@@ -15,13 +15,12 @@ from jax import Array, lax
 from jaxtyping import Bool, Float
 
 from jmcmc.core.arrays import computed_once, matmul
-from jmcmc.markov.lanes import batch_last, index_like, loop, take, total
+from jmcmc.markov.lanes import batch_last, index_like, is_written_out, loop, take, total
 
 Square = Float[Array, "n n *batch"]
 Vector = Float[Array, "n *batch"]
 
 LEAF_SIZE = 64
-_WRITTEN_OUT = 8
 
 
 def factorise(weights: Square) -> Square:
@@ -75,7 +74,7 @@ def _eliminate_one_by_one(weights: Square, leak: Vector) -> tuple[Square, Square
     size, batch = len(weights), [(0, 0)] * (weights.ndim - 2)
     block, stages = jnp.concatenate([weights, leak[:, None]], 1), []
     # A batch has enough work in each step to repay compiling several shrinking loops.
-    stage = size if not batch else 1 if size <= _WRITTEN_OUT else max(4, -(-size // 4))
+    stage = size if not batch else 1 if is_written_out(leak) else max(4, -(-size // 4))
     for start in range(0, size, stage):
         steps = jnp.arange(min(stage, size - start), dtype=np.int32)
         block, parts = lax.scan(eliminate, block, steps, unroll=stage == 1)

@@ -45,15 +45,12 @@ def _metropolis(log_weights: PerState, proposal: Chain) -> Chain:
     is_excluded = log_weights == -np.inf
     rise = proposal.differences(jnp.where(is_excluded, 0, log_weights))
 
-    # Exactly antisymmetric, so both directions of an edge agree on which one is ever rejected.
-    log_ratio = lax.stop_gradient(rise + (jnp.log(back) - jnp.log(forth)))
-    is_barred = proposal.at_target(is_excluded) | jnp.isnan(log_ratio)
-    is_free = ((log_ratio > 0) & ~is_barred) | proposal.at_source(is_excluded)
-    # In two halves, since the exponential alone may overflow where the product does not.
-    log_half = jnp.minimum(rise / 2, 0.99 * np.log(np.finfo(dtype).max))
-    half = jnp.exp(jnp.where(is_free | is_barred, 0, log_half))
+    is_higher, is_tied = _compare(*lax.stop_gradient((forth, back, rise)))
+    is_barred = proposal.at_target(is_excluded) | ((forth == 0) & (back == 0))
+    is_free = (is_higher & ~is_barred) | proposal.at_source(is_excluded)
+    half = _root_of_exp(jnp.where(is_free | is_barred, 0, rise))
     limited = back * half * half
-    limited = jnp.where(log_ratio == 0, (forth + limited) / 2, limited)  # Both slopes of a kink.
+    limited = jnp.where(is_tied, (forth + limited) / 2, limited)  # Both slopes of a kink.
     accepted = jnp.where(is_free, forth, jnp.where(is_barred, 0, limited))
     if isinstance(proposal, SparseChain):  # Repeated entries share their edge's total.
         accepted *= jnp.where(forth > 0, offered / jnp.where(forth > 0, forth, 1), 1)
@@ -69,6 +66,19 @@ def _metropolis(log_weights: PerState, proposal: Chain) -> Chain:
     is_valid = proposal.is_valid & jnp.isfinite(log_weights.max())
     is_valid &= ~_cuts_off(*lax.stop_gradient((proposal, log_weights, is_wanted, accepted)))
     return proposal.with_diagonal(*spoil((accepted, staying), is_valid))
+
+
+def _root_of_exp(power: PerEdge) -> PerEdge:
+    """Applied twice, since the exponential alone may overflow where a product with it does not."""
+    return jnp.exp(jnp.minimum(power / 2, 0.99 * np.log(np.finfo(power.dtype).max)))
+
+
+def _compare(forth: PerEdge, back: PerEdge, rise: PerEdge) -> tuple[Array, Array]:
+    """Whether the Hastings ratio is above 1, or 1. Both directions of an edge round alike."""
+    half = _root_of_exp(abs(rise))
+    there = jnp.where(rise > 0, back * half * half, back)
+    here = jnp.where(rise < 0, forth * half * half, forth)
+    return there > here, there == here
 
 
 def _both_ways(chain: Chain, weights: PerEdge) -> tuple[PerEdge, PerEdge]:

@@ -31,8 +31,7 @@ def hitting_times(P: Any, target: Any) -> Float[Array, " n"]:
 def return_times(P: Any) -> Float[Array, " n"]:
     """From each state, the expected time until it is next entered. Infinite if it is transient."""
     chain = checks.read(P)
-    mass = checks.solved(class_masses(chain, graph.find_classes(chain)), chain)
-    return _return_times(chain, mass)
+    return _return_times(chain, class_masses(chain, graph.find_classes(chain)))
 
 
 def absorption_probabilities(P: Any) -> Float[Array, "n closed"]:

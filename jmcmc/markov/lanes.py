@@ -15,7 +15,8 @@ from jmcmc.core.staging import shape_of
 
 _ENTRIES_IN_CACHE = 5632
 _VECTOR_WIDTH = 8
-_LONGEST_WRITTEN_OUT = 17
+_MOST_TERMS_WRITTEN_OUT = 33
+_MOST_STEPS_WRITTEN_OUT = 8
 
 
 def batch_last(kernel: Callable[..., Any], max_size: int) -> Callable[..., Any]:
@@ -61,6 +62,11 @@ def batch_last(kernel: Callable[..., Any], max_size: int) -> Callable[..., Any]:
     return lambda *args: (single if len(args[0]) <= max_size else kernel)(*args)
 
 
+def is_written_out(vector: Array) -> bool:
+    """Whether a loop over its entries is short, and on a batch, so that unrolling it pays."""
+    return vector.ndim > 1 and len(vector) <= _MOST_STEPS_WRITTEN_OUT
+
+
 def index_like(array: Array) -> Array:
     """Positions along the first axis, shaped to broadcast against ``array``."""
     return lax.broadcasted_iota(np.int32, array.shape[:1] + (1,) * (array.ndim - 1), 0)
@@ -68,7 +74,7 @@ def index_like(array: Array) -> Array:
 
 def total(array: Array, combine: Any = jnp.add, axis: int = 0) -> Array:
     """Reduce an axis. Written out for a short one, so that it vectorises over a batch."""
-    if array.ndim == 1 or array.shape[axis] > _LONGEST_WRITTEN_OUT:
+    if array.ndim == 1 or array.shape[axis] > _MOST_TERMS_WRITTEN_OUT:
         return combine.reduce(array, axis)
     result = functools.reduce(combine, jnp.unstack(array, axis=axis))
     return computed_once(result) if is_floating(result) else result

@@ -32,7 +32,7 @@ def limiting(P: Any, initial: Any, *, time_average: bool = False) -> Float[Array
     chain = checks.read(P, initial=initial)
     initial = checks.read_initial("initial", initial, chain)
     classes = graph.find_classes(chain)
-    if not is_traced(classes, initial) and classes.is_closed_root.sum() == 1:
+    if classes.has_one_visible_closed_class and not is_traced(initial):
         average = stationary_of(chain)
     else:
         average = _time_average(chain, classes, initial)

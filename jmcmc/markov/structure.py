@@ -72,7 +72,7 @@ def reverse(P: Any) -> Any:
             f"P has no reverse: state {np.argmin(found.is_closed)} is transient, so it is never "
             'seen in equilibrium. Restrict P to the states of classes(P, "closed").'
         )
-    backwards = _reverse(chain, checks.solved(class_masses(chain, found), chain))
+    backwards = _reverse(chain, class_masses(chain, found))
     if checks.has_failed(backwards.values):
         if not graph.is_balanced(graph.balance(chain)[1]):
             raise ValueError(

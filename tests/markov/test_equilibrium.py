@@ -2,8 +2,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy import linalg
 
 from jmcmc import markov
+from jmcmc.markov import dense
 from tests.markov.chains import (
     SIZE,
     Exact,
@@ -58,7 +60,8 @@ def test_gradient_across_a_barrier_too_high_for_refinement(x64):
     assert_close(gradient(P), Exact(P).stationary_gradient(F), 1e-10)
 
 
-def test_gradients_of_chains_too_large_for_the_small_kernels(x64):
+def test_gradients_of_chains_too_large_for_the_small_kernels(x64, monkeypatch):
+    monkeypatch.setattr(dense, "_SMALL", 16)  # Exact arithmetic is slow on more states.
     for name, P in awkward(18).items():
         if name.endswith("shuffled"):
             exact = Exact(P).stationary_gradient(np.cos(np.arange(18)))
@@ -158,3 +161,11 @@ def test_the_dense_path_lowers_for_a_gpu_at_full_precision():
     products = [line for line in program.splitlines() if "dot_general" in line]
     assert products and all("[HIGHEST, HIGHEST]" in line for line in products)
     assert "callback" not in program and "lapack" not in program
+
+
+def test_closed_classes_of_very_different_spreads_keep_their_digits(x64):
+    """The lowest state of the second class has 1e-300 of its mass, and that of the third 1e-3."""
+    blocks = [birth_death(up, down, 4) for up, down in ((1e-100, 0.5), (0.5, 1e-100), (0.5, 0.05))]
+    rows = markov.stationary_distributions(linalg.block_diag(*blocks))
+    exact = [(block[0, 1] / block[1, 0]) ** np.arange(4) for block in blocks]
+    assert_close(rows, linalg.block_diag(*(mass / mass.sum() for mass in exact)), 1e-13)
