@@ -1,10 +1,13 @@
 """Diagnostics that depend only on the order of the draws, and so need no moments to exist."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Float
 
 from jmcmc.core.arrays import AnyArray, namespace
@@ -21,7 +24,7 @@ def pool(series: Series) -> Pooled:
 
 
 def nan_unless_finite(values: AnyArray, ordered: Pooled) -> AnyArray:
-    """Spoil the rows whose sorted draws, where NaN comes last, are not all finite."""
+    """Spoil the rows whose sorted draws, where NaN comes at an end, are not all finite."""
     return values + 0 * (ordered[:, :1] - ordered[:, -1:])
 
 
@@ -51,8 +54,7 @@ def normal_scores(series: Series) -> tuple[Series, PerColumn]:
     xp = namespace(series)
     pooled = pool(series)
     columns, size = pooled.shape
-    places = xp.argsort(pooled, stable=False) + size * xp.arange(columns)[:, None]
-    ordered = pooled.ravel()[places]
+    ordered, unsort = (_sort_by_bits if xp is jnp else _sort_on_host)(pooled)
     rises, edge = ordered[:, 1:] != ordered[:, :-1], np.ones((columns, 1), bool)
     index = xp.arange(size, dtype=np.int32)
 
@@ -61,16 +63,34 @@ def normal_scores(series: Series) -> tuple[Series, PerColumn]:
 
     first, last = start_of_tie(rises), size - 1 - start_of_tie(rises[:, ::-1])[:, ::-1]
     scores = xp.take(_score_table(size, series.dtype), first + last)
-    scores = _scatter(nan_unless_finite(scores, ordered), places)
-    return scores.reshape(series.shape), quantile(ordered, 0.5)
+    return unsort(nan_unless_finite(scores, ordered)).reshape(series.shape), quantile(ordered, 0.5)
 
 
-def _scatter(values: Pooled, places: AnyArray) -> AnyArray:
-    if namespace(values) is jnp:
-        return jnp.empty(values.size, values.dtype).at[places].set(values, unique_indices=True)
-    result = np.empty(values.size, values.dtype)
-    result[places] = values
-    return result
+def _sort_on_host(pooled: Pooled) -> tuple[Pooled, Callable[[Pooled], Pooled]]:
+    """The sorted rows, and a function that returns values on them to the order of the draws."""
+    columns, size = pooled.shape
+    places = np.argsort(pooled) + size * np.arange(columns)[:, None]
+
+    def unsort(values: Pooled) -> Pooled:
+        result = np.empty(values.size, values.dtype)
+        result[places] = values
+        return result.reshape(values.shape)
+
+    return pooled.ravel()[places], unsort
+
+
+def _sort_by_bits(pooled: Pooled) -> tuple[Pooled, Callable[[Pooled], Pooled]]:
+    """The same, with no derivative. XLA sorts integers ten times faster than floats or pairs."""
+    integers = np.iinfo(f"int{8 * pooled.dtype.itemsize}")
+
+    def flipped(bits: AnyArray) -> AnyArray:
+        return jnp.where(bits < 0, bits ^ integers.max, bits)
+
+    keys = flipped(lax.bitcast_convert_type(pooled, integers.dtype))
+    ordered = lax.sort(keys, is_stable=False)
+    places = jax.vmap(jnp.searchsorted)(ordered, keys)
+    floats = lax.bitcast_convert_type(flipped(ordered), pooled.dtype)
+    return floats, lambda values: jnp.take_along_axis(values, places, 1, mode="promise_in_bounds")
 
 
 def bulk_and_folded_scores(series: Series) -> tuple[Series, Series]:

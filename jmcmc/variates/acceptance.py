@@ -139,7 +139,7 @@ def _accept(
         log_f, log_g = jax.vmap(target)(proposed), jax.vmap(proposal_logdensity)(proposed)
         log_ratio = (log_f - log_g - log_bound).astype(dtype)
         uniform = noise.uniform(noise.threefry(seed, index, lanes + block), dtype)
-        is_accepted = jnp.log(uniform) <= log_ratio
+        is_accepted = uniform <= jnp.exp(log_ratio)  # On a CPU, a float64 log is not vectorised.
         rounding = jnp.nan_to_num(np.finfo(dtype).eps * (abs(log_f) + abs(log_g)), posinf=0)
         rounding = jnp.where(is_accepted, rounding, 0).astype(dtype)
         excess = jnp.where(is_accepted, log_ratio - 4 * rounding, 0)
