@@ -1,10 +1,14 @@
 """Finite chains beside QuantEcon, NumPy and SciPy, in float64.
 
-Run ``python -m benchmarks.markov [dense] [batched] [eager] [large_sparse] [simulate]``.
+Run ``python -m benchmarks.markov [dense] [batched] [eager] [large_sparse] [memory] [simulate]``.
+``memory`` needs Linux.
 """
 
+import multiprocessing
+import re
 import sys
 from functools import partial
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -102,15 +106,22 @@ def power_iteration(P):
     return mass
 
 
+SPARSE_CASES = [  # The last peer is the fastest. A target of 0 is none.
+    ("birth-death", partial(markov_chains.birth_death, 10**6), [superlu], 2),
+    ("batch queue", partial(markov_chains.batch_queue, 10**6), [superlu], 1),
+    ("tandem queue", partial(markov_chains.tandem_queue, 316), [superlu], 1),
+    (
+        "random graph",
+        partial(markov_chains.random_graph, 10**6),
+        [arpack, power_iteration, bicgstab],
+        1,
+    ),
+    ("Ising", partial(markov_chains.ising, 4, 2.0), [power_iteration], 0),
+]
+
+
 def large_sparse():
-    iterative = [arpack, bicgstab, power_iteration]
-    cases = [
-        ("birth-death", partial(markov_chains.birth_death, 10**6), [superlu], 2),
-        ("tandem queue", partial(markov_chains.tandem_queue, 316), [superlu], 1),
-        ("random graph", partial(markov_chains.random_graph, 10**6), iterative, 1),
-        ("Ising", partial(markov_chains.ising, 4, 2.0), [power_iteration], 0),
-    ]
-    for name, build, peers, target in cases:
+    for name, build, peers, target in SPARSE_CASES:
         P, exact = build()
 
         def row(solve, P=P, exact=exact):
@@ -123,6 +134,31 @@ def large_sparse():
         )
         if target:
             print_target(name, min(other[1] for other in others) / ours[1], target)
+
+
+def added_peak(solve, P):
+    """Megabytes by which a call raises the resident size, in a process that has done little."""
+
+    def status(field):
+        return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1e3
+
+    jax.config.update("jax_enable_x64", True)
+    markov.stationary(markov_chains.birth_death(10)[0])
+    before = status("VmRSS")
+    solve(P)
+    return round(status("VmHWM") - before)
+
+
+def memory():
+    def row(case):
+        name, build, peers, _ = case
+        P = build()[0]
+        calls = [(solve, P) for solve in (markov.stationary, peers[-1])]
+        with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+            peaks = pool.starmap(added_peak, calls, chunksize=1)
+        return name, round((P.data.nbytes + P.indices.nbytes + P.indptr.nbytes) / 1e6), *peaks
+
+    print_table(["chain", "matrix (MB)", "jmcmc (MB)", "peer (MB)"], map(row, SPARSE_CASES))
 
 
 def simulate():
@@ -146,6 +182,8 @@ def simulate():
 
 if __name__ == "__main__":
     jax.config.update("jax_enable_x64", True)
-    parts = {part.__name__: part for part in (dense, batched, eager, large_sparse, simulate)}
+    parts = {
+        part.__name__: part for part in (dense, batched, eager, large_sparse, memory, simulate)
+    }
     for part in sys.argv[1:] or parts:
         parts[part]()

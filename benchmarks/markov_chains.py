@@ -15,6 +15,15 @@ def birth_death(size):
     return complete(weights), mass / mass.sum()
 
 
+def batch_queue(size):
+    """Arrivals in pairs and single departures, with a flux that circles each three states."""
+    rng = np.random.default_rng(0)
+    mass, flux = 1 + rng.random(size), 0.1 + 0.2 * rng.random(size - 2)
+    down = np.append(flux, 0) + np.append(0, flux)
+    weights = sparse.diags_array([flux / mass[:-2], down / mass[1:]], offsets=[2, -1])
+    return complete(weights), mass / mass.sum()
+
+
 def tandem_queue(side, arrival=0.25, first=0.35, second=0.4):
     """Two queues in series, with full buffers skipped so that Jackson's product form is exact."""
     up, down, same = (sparse.eye_array(side, k=k) for k in (1, -1, 0))
