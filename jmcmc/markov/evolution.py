@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
-from jmcmc.core.arrays import AnyArray, any_in_batch, is_traced, matmul, namespace, spoil
+from jmcmc.core.arrays import AnyArray, any_in_batch, is_traced, matmul, namespace, replace, spoil
 from jmcmc.core.lasting import LastingJvp
 from jmcmc.markov import checks
 from jmcmc.markov.chain import Chain, DenseChain, PerState
@@ -38,13 +38,15 @@ def evolve(chain: Chain, initial: PerState, steps: Any) -> Array:
     checks.require_room("distribution", steps.size, size, "Ask for fewer steps at a time.")
     # A product of matrices runs about ten times faster, for each entry, than one with a vector.
     is_short = longest is not None and not chain.is_continuous and longest <= size
-    if isinstance(chain, DenseChain) and not is_short:
+    if (is_dense := isinstance(chain, DenseChain)) and not is_short:
         if chain.is_continuous:
             return flow_by_squaring(chain, initial, steps, is_valid)
         return _square(chain, initial, _binary_digits(steps, longest), is_valid)
     if not chain.is_continuous:
         steps = namespace(steps).minimum(steps, 2**30)  # Still refused, but it fits in 32 bits.
-    result = _step_through(chain, initial, steps, is_valid)
+    is_widened = chain.dtype == np.float32 and not is_traced(chain, initial, steps)
+    step_through = _step_in_float64 if is_widened and not is_dense else _step_through
+    result = step_through(chain, initial, steps, is_valid)
     if checks.has_failed(result):
         raise ValueError(
             f"A sparse chain takes one product for each step, so the limit is {MAX_SPARSE_STEPS:,} "
@@ -94,7 +96,9 @@ def jump_rate(chain: Chain) -> Array:
 def _mover(chain: Chain) -> Callable[[Array], Array]:
     """One step. In continuous time it is one tick of a clock that outruns every state."""
     if not chain.is_continuous:
-        weights, staying = chain.weights, chain.staying
+        # Over many steps, a row that sums to a little more than 1 would gather mass.
+        totals = lax.stop_gradient(chain.sum_out(chain.values))
+        weights, staying = chain.weights / chain.at_source(totals), chain.staying / totals
     else:
         weights = chain.weights / jump_rate(chain)
         staying = 1 - chain.sum_out(weights)
@@ -180,6 +184,15 @@ def _step_through(chain: Chain, initial: PerState, times: Array, is_valid: Array
     rows = lax.scan(advance, jnp.asarray(initial), (ticks, counts))[1][jnp.argsort(order)]
     mass = rows.reshape(*times.shape, len(initial))
     return spoil(mass, chain.is_valid & is_feasible & is_valid[..., None])
+
+
+def _step_in_float64(chain: Chain, initial: PerState, times: Array, is_valid: Array) -> Array:
+    """In float32 a leak of 1e-8 rounds away at each step, though a million of them add up."""
+    with jax.core.eval_context(), jax.enable_x64():
+        wide = replace(chain, values=np.asarray(chain.values, np.float64))
+        times = times.astype(np.float64) if chain.is_continuous else times
+        mass = _step_through(wide, np.asarray(initial, np.float64), times, is_valid)
+        return mass.astype(np.float32)
 
 
 def _stepper(chain: Chain, ticks: Array) -> Callable[[PerState], PerState]:

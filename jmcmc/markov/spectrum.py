@@ -14,7 +14,7 @@ from jmcmc.core import guard
 from jmcmc.core.arrays import any_in_batch, matmul, select, spoil
 from jmcmc.core.lasting import LastingJvp
 from jmcmc.markov import balancing, checks, graph
-from jmcmc.markov.chain import Chain, PerState, SparseChain
+from jmcmc.markov.chain import USE_FLOAT64, Chain, PerState, SparseChain
 from jmcmc.markov.dense import DenseSolver
 from jmcmc.markov.deviation import deviation_matrix
 from jmcmc.markov.equilibrium import attached, equilibrium
@@ -31,8 +31,16 @@ def spectral_gap(P: Any) -> Float[Array, ""]:
     derivative is that of one of them, which is what an optimiser needs.
     """
     chain = checks.read(P)
-    gap = _jitted_sparse_gap(chain) if isinstance(chain, SparseChain) else _dense_gap(chain)
-    return checks.solved(gap, chain)
+    if isinstance(chain, SparseChain):
+        return checks.solved(_jitted_sparse_gap(chain), chain)
+    if checks.has_failed(gap := _dense_gap(chain)):
+        raise ValueError(
+            f"The slowest eigenvalue of P is repeated many times, so rounding in {chain.dtype} "
+            "scatters it, and the gap cannot be found. Use mixing_time or total_variation. "
+            + USE_FLOAT64
+            * (chain.dtype == np.float32)
+        )
+    return gap
 
 
 @jax.jit
@@ -73,7 +81,28 @@ def _dense_gap(chain: Chain) -> Array:
     eigenvalue = _either(is_tiny & ~is_split, from_inverse, lambda: eigenvalue)
     gap = chain.gap_of(eigenvalue)
     is_noise = is_split | (gap < 8 * limits.eps * abs(eigenvalue))
-    return spoil(gap - lax.stop_gradient(jnp.where(is_noise, gap, 0)), chain.is_valid)
+    is_scattered = _is_scattered(fixed, balancing.rescaled(known, log_scale), mode, slowest)
+    gap -= lax.stop_gradient(jnp.where(is_noise, gap, 0))
+    return spoil(gap, chain.is_valid & (is_tiny | ~is_scattered))
+
+
+def _is_scattered(chain: Chain, generator: Array, mode: Mode, choose: Callable) -> Array:
+    """Whether rounding sets the gap, as it does for a long Jordan block in any basis."""
+    eps, gap = np.finfo(chain.dtype).eps, chain.gap_of(mode[0])
+
+    def moves() -> Array:
+        """A poor overlap is harmless if the eigenvalue is isolated by zeros, or not defective."""
+        noise = jnp.sin(jnp.arange(generator.size, dtype=chain.dtype) ** 2)
+        shaken = generator * (1 + eps**0.75 * noise.reshape(generator.shape))
+        return abs(chain.gap_of(_general_mode(shaken, choose)[0]) - gap) > gap / 100
+
+    # A block of two, where an optimiser tends to settle, has an overlap of √eps and is let pass.
+    return _either(_overlap(mode) < eps**0.6, moves, lambda: jnp.bool(False))
+
+
+def _overlap(mode: Mode) -> Array:
+    """Rounding moves an eigenvalue by 1 over this."""
+    return abs(matmul(mode[1], mode[2]))
 
 
 def _either(condition: Array, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
@@ -100,11 +129,11 @@ def _general_mode(matrix: Array, choose: Callable) -> Mode:
 def _conditioned_mode(
     chain: Chain, generator: Array, guess: PerState, choose: Callable
 ) -> tuple[PerState, Mode]:
-    """A basis and the mode in it. Rounding moves an eigenvalue by 1 over its vectors' overlap."""
+    """A basis, ``guess`` unless that leaves the eigenvalue sensitive, and the mode in it."""
 
     def in_basis(log_scale: PerState) -> tuple[Array, tuple[PerState, Mode]]:
         mode = _general_mode(balancing.rescaled(generator, log_scale), choose)
-        return abs(matmul(mode[1], mode[2])), (log_scale, mode)
+        return _overlap(mode), (log_scale, mode)
 
     def in_better_basis() -> tuple[PerState, Mode]:
         second_overlap, second = in_basis(balancing.log_scale(chain))

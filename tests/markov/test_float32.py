@@ -1,5 +1,6 @@
 """Inputs whose answers single precision can hold, but a careless sum or rounding would lose."""
 
+import jax
 import numpy as np
 import pytest
 from scipy import sparse
@@ -15,7 +16,15 @@ def test_a_hub_with_many_equal_inflows():
     states = np.arange(size)
     ends = np.tile(states, 2), np.append(states, 0 * states)
     P = sparse.csr_array((np.full(2 * size, 0.5), ends))
-    assert_close(markov.distribution(P, np.full(size, 1 / size), 1)[0], 0.5 + 0.5 / size, 3e-5)
+    step = jax.jit(lambda initial: markov.distribution(P, initial, 1))
+    assert_close(step(np.full(size, 1 / size))[0], 0.5 + 0.5 / size, 3e-5)
+
+
+def test_a_slow_leak_adds_up_over_many_sparse_steps():
+    P = sparse.csr_array([[1 - 1e-8, 1e-8], [2e-8, 1 - 2e-8]])
+    mass = markov.distribution(P, [0.5, 0.5], 10**6)
+    assert mass.dtype == np.float32
+    assert_close(mass[0], 2 / 3 - np.exp(-0.03) / 6, 1e-6)
 
 
 def test_the_total_of_many_waits():

@@ -118,3 +118,12 @@ def test_the_gradient_of_a_queue_whose_masses_leave_the_range():
     up, down = 1e-5, 0.5
     slopes = value_and_gradient(birth_death(up, down))[1]
     assert_close(np.diag(slopes, 1).sum(), 1 - np.sqrt(down / up) * np.cos(np.pi / SIZE), 1e-3)
+
+
+def test_a_long_jordan_block_is_exact_or_refused(x64):
+    dying = shuffled(birth_death(0, 0.3))
+    assert_close(markov.spectral_gap(dying), 0.3, 1e-14)
+    streak = 0.5 * np.eye(SIZE, k=1)  # Forgets its start in SIZE steps, so its gap is 1.
+    streak[:, 0] = streak[-1, -1] = 0.5
+    with pytest.raises(ValueError, match="rounding in float64 scatters"):
+        markov.spectral_gap(shuffled(streak))

@@ -21,7 +21,8 @@ def stationary(rates: Matrix) -> np.ndarray | None:
     width = topology.bandwidth(rates)
     if not 0 < width <= _WIDEST:
         return None
-    blocks, levels, stays = _blocks(rates, width), [], []
+    blocks, levels = _blocks(rates, width), []
+    stays: list[float] = []
     while blocks.shape[-1] > 1:
         # The block that is hardest to leave stays, since its exits may underflow.
         first = 1 - blocks[:, 1:-width].sum((0, 1)).argmin() % 2
