@@ -14,8 +14,13 @@ from jmcmc.core.noise import Noise, NoiseShape
 from jmcmc.core.target import LogDensity
 from jmcmc.kernels.accept import accept_or_reject
 from jmcmc.kernels.base import Info, PredrawnKernel
-from jmcmc.kernels.euclidean import EuclideanKernel, EuclideanState, log_of_step_size
-from jmcmc.kernels.trajectory import as_fraction, jittered
+from jmcmc.kernels.euclidean import (
+    EuclideanKernel,
+    EuclideanState,
+    as_fraction,
+    jittered,
+    log_of_step_size,
+)
 
 
 class Barker(EuclideanKernel, PredrawnKernel):

@@ -1,7 +1,7 @@
 """The kernel protocol."""
 
 import abc
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
@@ -11,8 +11,9 @@ from jaxtyping import Bool, Float, Int, PyTree
 
 from jmcmc.adaptation.base import Adaptation
 from jmcmc.core.arrays import any_in_batch
-from jmcmc.core.noise import Noise, NoiseShape, seed_of
+from jmcmc.core.noise import Noise, NoiseShape, Seed, seed_of
 from jmcmc.core.target import LogDensity
+from jmcmc.kernels.trees import nodes_in
 
 State = Any
 """A pytree with a ``position`` attribute, and preferably a ``logdensity`` one."""
@@ -54,7 +55,7 @@ def is_info(node: Any) -> bool:
 
 
 def infos_in(tree: PyTree) -> list[Info]:
-    return [node for node in jax.tree.leaves(tree, is_leaf=is_info) if is_info(node)]
+    return nodes_in(tree, Info)
 
 
 class Kernel(eqx.Module):
@@ -64,6 +65,9 @@ class Kernel(eqx.Module):
     unconstrained so that no gradient step can make them invalid. Subclasses need only ``init``
     and ``step``.
     """
+
+    is_tunable: ClassVar[bool] = True
+    """If false, its arrays are data, which ``tune`` leaves as they are."""
 
     @abc.abstractmethod
     def init(self, key: Array, logdensity: LogDensity, position: PyTree) -> State:
@@ -76,8 +80,8 @@ class Kernel(eqx.Module):
     def refresh(self, logdensity: LogDensity, state: State, position: PyTree) -> State:
         """The state after the target or the position has changed.
 
-        The default starts afresh, which is right for a state that holds only what it can compute
-        from its position. A kernel whose state holds more must override this to keep the rest.
+        The default starts afresh with ``init``. Override it to keep the rest of a state, such as a
+        momentum.
         """
         return self.init(jax.random.key(0), logdensity, position)
 
@@ -88,6 +92,21 @@ class Kernel(eqx.Module):
     def default_num_chains(self, size: int) -> int:
         """How many chains ``sample`` runs by default, for a position of ``size`` scalars."""
         return 4
+
+    def _has_own_refresh(self) -> bool:
+        return type(self).refresh is not Kernel.refresh
+
+
+def refreshed(
+    kernel: Kernel, key: Array, logdensity: LogDensity, state: State, position: PyTree
+) -> State:
+    """``refresh``, for use before every step.
+
+    The default has no key, so it would give every step the same momentum, say, and a wrong chain.
+    """
+    if kernel._has_own_refresh():
+        return kernel.refresh(logdensity, state, position)
+    return kernel.init(key, logdensity, position)
 
 
 class PredrawnKernel(Kernel):
@@ -105,6 +124,11 @@ class PredrawnKernel(Kernel):
         shape = self.noise_shape(state)
         numbers = shape.draw(seed_of(key), np.uint32(0), np.uint32(0))
         return self.advance(shape.unpack(numbers), logdensity, state)
+
+
+def seed_from(uniforms: Float[Array, "2"]) -> Seed:
+    """The number of draws to come is unknown, so two uniforms seed a generator for them."""
+    return jax.lax.bitcast_convert_type(uniforms.astype(np.float32), np.uint32)
 
 
 class StepwiseKernel(PredrawnKernel):
@@ -147,6 +171,9 @@ class _Borrowed(Kernel):
 
     def refresh(self, logdensity: LogDensity, state: State, position: PyTree) -> State:
         return getattr(self.inner, "refresh", super().refresh)(logdensity, state, position)
+
+    def _has_own_refresh(self) -> bool:
+        return hasattr(self.inner, "refresh")
 
 
 def as_kernel(kernel: Any, name: str = "kernel") -> Kernel:

@@ -2,31 +2,43 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 from jax import Array
-from jaxtyping import PyTree
+from jaxtyping import Bool, PyTree
 
+from jmcmc.core.arrays import all_finite, select
 from jmcmc.core.code import as_pytree_callable
 from jmcmc.core.inputs import require_callable
-from jmcmc.core.target import LogDensity, Target
+from jmcmc.core.target import LogDensity, Target, as_target
 from jmcmc.kernels.base import Kernel
-from jmcmc.kernels.metropolis import as_position, conform
+from jmcmc.kernels.positions import as_position, conform
+from jmcmc.kernels.requirement import Requirement
 from jmcmc.kernels.views import Conditioned, lens_of, parts_of
+
+_INVALID_DRAW = (
+    "A Conditional's draw gave a value that is NaN, infinite or outside its support, so it is not "
+    "exact. Check the formula, also for empty groups. If a gamma or Dirichlet draw rounds to zero, "
+    "use float64 or sample its logarithm."
+)
 
 
 class ConditionalState(NamedTuple):
     position: PyTree
+    is_sound: Bool[Array, ""]
+    """Whether every draw so far was a valid position."""
 
 
 class Conditional(Kernel):
     """Replace a block of ``Gibbs`` with ``draw(key, position)``, given the whole position.
 
-    ``draw`` returns the block's value, or a dictionary of new values by name. Nothing is rejected,
-    so it must be exact. Under ``ParallelTempering`` it must take the keyword
-    ``inverse_temperature`` too, and draw from the tempered conditional.
+    ``draw`` returns the block's value, or a dictionary of new values by name. There is no accept
+    step, so it must be exact. One that is not finite, or is outside the support, fails the run's
+    checks. Under ``ParallelTempering`` it must take the keyword ``inverse_temperature`` too, and
+    draw from the tempered conditional.
 
     >>> kernel = Conditional(lambda key, position: position["y"] / 2 + jax.random.normal(key))
     """
@@ -34,17 +46,24 @@ class Conditional(Kernel):
     draw: Callable[..., PyTree]
     takes_temperature: bool = eqx.field(static=True)
 
+    is_tunable: ClassVar[bool] = False
+
     def __init__(self, draw: Callable[..., PyTree]) -> None:
         require_callable("draw", draw, "draw(key, position)")
         self.draw = as_pytree_callable(draw)
         self.takes_temperature = "inverse_temperature" in inspect.signature(draw).parameters
 
     def init(self, key: Array, logdensity: LogDensity, position: PyTree) -> ConditionalState:
-        return ConditionalState(as_position(position))
+        return ConditionalState(as_position(position), jnp.ones((), bool))
+
+    def refresh(
+        self, logdensity: LogDensity, state: ConditionalState, position: PyTree
+    ) -> ConditionalState:
+        return state._replace(position=position)
 
     def step(
         self, key: Array, logdensity: LogDensity, state: ConditionalState
-    ) -> tuple[ConditionalState, None]:
+    ) -> tuple[ConditionalState, Requirement]:
         lens = lens_of(logdensity)
         if not lens.is_known:
             raise TypeError(
@@ -60,7 +79,12 @@ class Conditional(Kernel):
         drawn = self.draw(key, lens.whole(state.position), **keywords)
         if isinstance(logdensity, Target) and isinstance(logdensity.logdensity, Conditioned):
             drawn = _of_block(drawn, logdensity.logdensity, state.position)
-        return ConditionalState(conform(drawn, state.position, "A Conditional's draw")), None
+        drawn = conform(drawn, state.position, "A Conditional's draw")
+        is_valid = as_target(logdensity, drawn).contains(drawn) & all_finite(drawn)
+        # Hot conditionals often overflow. To stay put is then exact, on the floats that there are.
+        is_sound = state.is_sound & (is_valid | (lens.scale < 1))
+        state = ConditionalState(select(is_valid, drawn, state.position), is_sound)
+        return state, Requirement(is_sound, _INVALID_DRAW)
 
 
 def _of_block(drawn: Any, view: Conditioned, current: PyTree) -> PyTree:

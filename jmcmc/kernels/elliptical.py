@@ -33,9 +33,9 @@ from jmcmc.core.noise import Noise, NoiseShape
 from jmcmc.core.staging import stage
 from jmcmc.core.target import LogDensity, Scalar
 from jmcmc.kernels.accept import accept_or_reject
-from jmcmc.kernels.base import Info, PredrawnKernel
+from jmcmc.kernels.base import Info, PredrawnKernel, seed_from
 from jmcmc.kernels.euclidean import EuclideanKernel, EuclideanState, Landscape, Point, Vector
-from jmcmc.kernels.shrinkage import MAX_MISSES, Bracket, Tally, fresh_uniforms, seed_from
+from jmcmc.kernels.shrinkage import MAX_MISSES, Bracket, Tally, fresh_uniforms
 
 _DEGREES_OF_FREEDOM = 6
 _ELLIPSES_PER_CORRECTION = 8

@@ -4,13 +4,16 @@ from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 from jaxtyping import Float, PyTree
 
 from jmcmc.adaptation.preconditioner import Preconditioner, log_of_positive
 from jmcmc.core.chart import Chart
 from jmcmc.core.target import LogDensity, Scalar
 from jmcmc.kernels.base import Kernel
+from jmcmc.kernels.positions import as_position
 
 Vector = Float[Array, " dimension"]
 
@@ -73,7 +76,7 @@ class EuclideanKernel(Kernel):
         return Landscape(logdensity, chart, self.uses_gradient)
 
     def init(self, key: Array, logdensity: LogDensity, position: PyTree) -> EuclideanState:
-        position = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), position)
+        position = as_position(position)
         landscape = self.landscape(logdensity, position)
         return EuclideanState(position, landscape.point(landscape.chart.coordinates(position)))
 
@@ -86,3 +89,15 @@ def log_of_step_size(step_size: Any) -> Scalar:
             "Pass sizes for each coordinate as scale."
         )
     return log_step_size
+
+
+def jittered(step_size: Scalar, jitter: ArrayLike | None, uniform: Scalar) -> Scalar:
+    """Varying the step breaks resonances, and its small values reach into stiff regions."""
+    step_size = step_size.astype(uniform.dtype)
+    return step_size if jitter is None else step_size * (1 + jitter * (2 * uniform - 1))
+
+
+def as_fraction(name: str, value: float, exceeds: float = -np.inf) -> float:
+    if not (0 <= value < 1 and value > exceeds):
+        raise ValueError(f"{name} must be between 0 and 1, but it is {value}.")
+    return float(value)

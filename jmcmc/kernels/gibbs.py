@@ -13,11 +13,12 @@ from jmcmc.adaptation.base import Adaptation
 from jmcmc.adaptation.blocks import BlockAdaptation
 from jmcmc.adaptation.preconditioner import log_of_positive
 from jmcmc.core import noise
-from jmcmc.core.arrays import select
+from jmcmc.core.arrays import computed_once, select
 from jmcmc.core.target import LogDensity
-from jmcmc.kernels.base import Kernel, State, as_kernel
+from jmcmc.kernels.base import Kernel, State, as_kernel, refreshed
 from jmcmc.kernels.ensemble import Ensemble
-from jmcmc.kernels.metropolis import as_position
+from jmcmc.kernels.positions import as_position
+from jmcmc.kernels.trees import nodes_in
 from jmcmc.kernels.views import Block, conditioned, parts_of
 
 
@@ -69,10 +70,15 @@ class _Composite(Kernel):
     ) -> tuple[BlocksState, PyTree]:
         block, kernel = self.blocks[index], self.kernels[index]
         target = conditioned(logdensity, state.position, block)
-        inner = kernel.refresh(target, state.blocks[index], block.pick(state.position))
+        part, refresh_key = block.pick(state.position), noise.keys(seed, 2, index)
+        inner = refreshed(kernel, refresh_key, target, state.blocks[index], part)
         inner, info = kernel.step(noise.keys(seed, 0, index), target, inner)
+        return self.with_block(index, state, inner), info
+
+    def with_block(self, index: int, state: BlocksState, inner: State) -> BlocksState:
+        """``state``, after one block's kernel has reached ``inner``."""
         states = (*state.blocks[:index], inner, *state.blocks[index + 1 :])
-        return BlocksState(block.put(state.position, inner.position), states), info
+        return BlocksState(self.blocks[index].put(state.position, inner.position), states)
 
     def adaptation(self, logdensity: LogDensity, position: PyTree) -> Adaptation:
         self._check_names(position)
@@ -143,7 +149,7 @@ class RandomScan(_Composite):
 
     def __init__(self, kernels: Any, weights: Any = None) -> None:
         self._take(kernels, "kernels")
-        if _holds(self.kernels, Ensemble):
+        if nodes_in(self.kernels, Ensemble):
             raise TypeError(
                 "Ensemble is exact only if all chains move by it together. Use Gibbs in place of "
                 "RandomScan."
@@ -160,14 +166,17 @@ class RandomScan(_Composite):
         self, key: Array, logdensity: LogDensity, state: BlocksState
     ) -> tuple[BlocksState, BlocksInfo]:
         seed = noise.seed_of(key)
-        uniform = noise.uniform(noise.threefry(seed, 1, 0), np.float32)
-        chosen = jnp.sum(jnp.cumsum(jax.nn.softmax(self.log_weights))[:-1] < uniform)
-        kept, infos = state, []
+        chosen, kept, infos = self.choose(key), state, []
         for index in range(len(self.blocks)):
             moved, info = self._move_block(index, seed, logdensity, state)
             kept = select(chosen == index, moved, kept)
             infos.append(info)
         return kept, BlocksInfo(tuple(infos), chosen)
+
+    def choose(self, key: Array) -> Int[Array, ""]:
+        uniform = noise.uniform(noise.threefry(noise.seed_of(key), 1, 0), np.float32)
+        # Copied into the choice of every leaf, the generator can take XLA for ever to compile.
+        return jnp.sum(jnp.cumsum(jax.nn.softmax(self.log_weights))[:-1] < computed_once(uniform))
 
 
 def _as_pair(entry: Any, name: str) -> tuple[Block, Kernel]:
@@ -188,12 +197,7 @@ def as_inner_kernel(kernel: Any, name: str) -> Kernel:
     kernel = as_kernel(kernel, name)
     if getattr(kernel, "is_outermost", False):
         raise TypeError(
-            f"{name} is a {type(kernel).__name__}, whose replicas would be left behind by other "
-            "moves. Put it outside instead: ParallelTempering(Gibbs(...))."
+            f"{name} runs ParallelTempering, whose replicas would be left behind by other moves. "
+            "Put it outside instead: ParallelTempering(Gibbs(...))."
         )
     return kernel
-
-
-def _holds(tree: PyTree, kind: type) -> bool:
-    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, kind))
-    return any(isinstance(node, kind) for node in nodes)

@@ -55,7 +55,7 @@ class LangevinInfo(NamedTuple):
     """Its mean is roughly the most by which noisy gradients inflate variances, as a fraction."""
 
 
-class _Langevin(EuclideanKernel):
+class LangevinKernel(EuclideanKernel):
     """``log_step_size`` is that of the integrator, or with a schedule, a factor on it."""
 
     schedule: Callable[[Array], Any] | None
@@ -137,7 +137,7 @@ def _normal(key: Array, like: Point) -> Vector:
     return shape.draw(noise.seed_of(key), np.uint32(0), np.uint32(0)).astype(like.coordinates.dtype)
 
 
-class SGHMC(_Langevin):
+class SGHMC(LangevinKernel):
     """Stochastic-gradient Hamiltonian Monte Carlo (Chen, Fox and Guestrin, 2014). Approximate.
 
     Give ``sample`` a ``jmcmc.Minibatch``; any other target is evaluated whole.
@@ -153,7 +153,7 @@ class SGHMC(_Langevin):
     """
 
 
-class SGLD(_Langevin):
+class SGLD(LangevinKernel):
     """Stochastic-gradient Langevin dynamics (Welling and Teh, 2011). Approximate.
 
     It steps to x + h ∇log p(x) + √(2h) z, for step size h, where z is the mean of this step's

@@ -12,12 +12,13 @@ from jaxtyping import Bool, PyTree
 from jmcmc.adaptation.base import Adaptation
 from jmcmc.adaptation.moves import MoveAdaptation, RateAdaptation
 from jmcmc.core import noise
-from jmcmc.core.arrays import AnyArray, is_floating
+from jmcmc.core.arrays import AnyArray
 from jmcmc.core.inputs import as_count
 from jmcmc.core.target import LogDensity, Target
 from jmcmc.kernels.accept import accept_or_reject
 from jmcmc.kernels.base import Info, Kernel
 from jmcmc.kernels.changes import check_change, move_in_place
+from jmcmc.kernels.positions import as_position, conform
 from jmcmc.kernels.proposals.base import MetropolisState, Proposal
 from jmcmc.kernels.proposals.binary import InformedFlip
 from jmcmc.kernels.proposals.local import LocalProposal, SiteProposal, check_bounds
@@ -147,30 +148,3 @@ class Metropolis(Kernel):
             return MoveAdaptation(size, self.num_moves or 1, self.is_sweep)
         sweep = size if self._with_change(logdensity) else min(size, _MAX_EVALUATIONS_IN_A_SWEEP)
         return MoveAdaptation(size, sweep, isinstance(self.proposal, SiteProposal) and size > 1)
-
-
-def as_position(position: PyTree) -> PyTree:
-    """With arrays of definite dtypes, as the carry of a loop needs."""
-    return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), position)
-
-
-def conform(drawn: PyTree, position: PyTree, source: str) -> PyTree:
-    """``drawn`` in the dtypes of ``position``. Raises if that would change its meaning."""
-    if jax.tree.structure(drawn) != jax.tree.structure(position):
-        raise TypeError(
-            f"{source} returned {jax.tree.structure(drawn)}, "
-            f"but the position is {jax.tree.structure(position)}."
-        )
-
-    def cast(path: tuple, new: Array, old: Array) -> Array:
-        new, name = jnp.asarray(new), f"position{jax.tree_util.keystr(path)}"
-        if new.shape != old.shape:
-            raise ValueError(f"{source} gave {name} shape {new.shape}, but it has {old.shape}.")
-        if (is_floating(new) and not is_floating(old)) or (old.dtype == bool != new.dtype):
-            raise TypeError(
-                f"{source} gave {name} dtype {new.dtype}, but it has {old.dtype}. If it is "
-                "continuous, write floats in the start (0.0, not 0)."
-            )
-        return new.astype(old.dtype)
-
-    return jax.tree.map_with_path(cast, drawn, position)

@@ -18,10 +18,15 @@ from jmcmc.core.noise import Noise, NoiseShape
 from jmcmc.core.target import LogDensity
 from jmcmc.kernels import nuts_tree
 from jmcmc.kernels.base import Info, StepwiseKernel
-from jmcmc.kernels.euclidean import EuclideanKernel, EuclideanState, log_of_step_size
+from jmcmc.kernels.euclidean import (
+    EuclideanKernel,
+    EuclideanState,
+    as_fraction,
+    jittered,
+    log_of_step_size,
+)
 from jmcmc.kernels.integrator import Leapfrog, newtonian_kick
 from jmcmc.kernels.nuts_tree import Tree
-from jmcmc.kernels.trajectory import as_fraction, jittered
 
 _DEEPEST = 30
 

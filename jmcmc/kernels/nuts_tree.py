@@ -16,6 +16,7 @@ from jmcmc.core import noise
 from jmcmc.core.arrays import select
 from jmcmc.core.target import Scalar
 from jmcmc.kernels.accept import is_nan_density
+from jmcmc.kernels.base import seed_from
 from jmcmc.kernels.euclidean import Point, Vector
 from jmcmc.kernels.integrator import Leapfrog, Phase, has_diverged, log_ratio
 
@@ -74,8 +75,7 @@ def plant(start: Phase, step_size: Scalar, uniforms: Float[Array, "3"], max_dept
         weight=zero + 1,
         branch_chosen=start.point,
         branch_weight=zero,
-        # The number of choices to come is unknown, so two uniforms seed a generator for them.
-        seed=lax.bitcast_convert_type(uniforms[1:].astype(np.float32), np.uint32),
+        seed=seed_from(uniforms[1:]),
         uniform=uniforms[0],
         report=Report(jnp.zeros((), np.int32), zero, no, no, no),
     )

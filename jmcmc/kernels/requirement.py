@@ -1,14 +1,12 @@
 """Conditions that a kernel can test only in compiled code, with the words to report them in."""
 
-from typing import Any
-
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, PyTree
 
 from jmcmc.core.arrays import AnyArray
+from jmcmc.kernels.trees import nodes_in
 
 
 class Requirement(eqx.Module):
@@ -24,12 +22,8 @@ class Requirement(eqx.Module):
     """False if only a chain's very first position must meet it, and not one that it resumes at."""
 
 
-def _is_requirement(node: Any) -> bool:
-    return isinstance(node, Requirement)
-
-
 def requirements_in(tree: PyTree) -> list[Requirement]:
-    return list(filter(_is_requirement, jax.tree.leaves(tree, is_leaf=_is_requirement)))
+    return nodes_in(tree, Requirement)
 
 
 def lasting_requirements_in(tree: PyTree) -> list[Requirement]:

@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Int
 
 from jmcmc.core import noise
 from jmcmc.core.target import Scalar
@@ -61,11 +61,6 @@ class Tally(NamedTuple):
             is_divergent=jnp.zeros((), bool),
             num_evaluations=self.num_evaluations,
         )
-
-
-def seed_from(uniforms: Float[Array, "2"]) -> noise.Seed:
-    """The number of draws to come is unknown, so two uniforms seed a generator for them."""
-    return lax.bitcast_convert_type(uniforms.astype(np.float32), np.uint32)
 
 
 def fresh_uniforms(seed: noise.Seed, tally: Tally, like: Array) -> Array:

@@ -1,7 +1,7 @@
 """Metropolis moves of many conditionally independent sites at once, as on a checkerboard."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -18,7 +18,8 @@ from jmcmc.core.target import LogDensity, as_target
 from jmcmc.kernels.accept import is_nan_density
 from jmcmc.kernels.base import Info, Kernel
 from jmcmc.kernels.changes import ELEMENTWISE_SUPPORTS, is_change, only_leaf
-from jmcmc.kernels.metropolis import LAZY_ACCEPTANCE, as_position
+from jmcmc.kernels.metropolis import LAZY_ACCEPTANCE
+from jmcmc.kernels.positions import as_position
 from jmcmc.kernels.proposals.base import MetropolisState
 from jmcmc.kernels.proposals.local import SiteProposal, check_bounds
 from jmcmc.kernels.requirement import Requirement
@@ -46,6 +47,8 @@ class Sitewise(Kernel):
     terms: Callable[[PyTree], Any]
     colours: Int[Array, "..."] | None
     num_colours: int = eqx.field(static=True)
+
+    is_tunable: ClassVar[bool] = False
 
     def __init__(
         self, proposal: SiteProposal, terms: Callable[[PyTree], Any], colours: Any = None

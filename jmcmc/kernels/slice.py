@@ -19,9 +19,9 @@ from jmcmc.core.arrays import select
 from jmcmc.core.inputs import as_count
 from jmcmc.core.noise import Noise, NoiseShape, Seed
 from jmcmc.core.target import LogDensity, Scalar
-from jmcmc.kernels.base import Info, StepwiseKernel
+from jmcmc.kernels.base import Info, StepwiseKernel, seed_from
 from jmcmc.kernels.euclidean import EuclideanKernel, EuclideanState, Point, Vector
-from jmcmc.kernels.shrinkage import MAX_MISSES, Bracket, Tally, fresh_uniforms, seed_from
+from jmcmc.kernels.shrinkage import MAX_MISSES, Bracket, Tally, fresh_uniforms
 
 Count = Int[Array, ""]
 

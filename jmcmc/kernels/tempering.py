@@ -21,15 +21,16 @@ from jmcmc.core.chart import Chart
 from jmcmc.core.code import as_pytree_callable
 from jmcmc.core.inputs import as_count, as_float_array, require_callable
 from jmcmc.core.target import LogDensity, Scalar
-from jmcmc.kernels.base import Info, Kernel, State
+from jmcmc.kernels.base import Info, Kernel, State, refreshed
 from jmcmc.kernels.euclidean import EuclideanKernel
 from jmcmc.kernels.gibbs import as_inner_kernel
-from jmcmc.kernels.hop import hop
+from jmcmc.kernels.hop import BlockTemperingAdaptation, continuous_block, hop, hop_block
 from jmcmc.kernels.mams import MAMS
-from jmcmc.kernels.metropolis import as_position
+from jmcmc.kernels.positions import as_position
 from jmcmc.kernels.requirement import Requirement
 from jmcmc.kernels.trajectory import TrajectoryKernel
-from jmcmc.kernels.views import tempered
+from jmcmc.kernels.trees import map_nodes
+from jmcmc.kernels.views import conditioned, tempered
 
 _NO_ROUND_TRIP = (
     "Replicas are not travelling between the hottest temperature and the target, so modes may be "
@@ -78,8 +79,8 @@ class ParallelTempering(Kernel):
 
     Flat targets let replicas cross between modes, and swaps carry them back. Even and odd pairs
     take turns, so that a replica keeps going one way. Warm-up tunes the kernel for each β, and
-    spaces the ladder so that all swaps are equally likely. With a continuous kernel, it
-    also lists the modes that it sees, and the target's replica then hops between them directly.
+    spaces the ladder so that all swaps are equally likely. It also lists the modes that continuous
+    kernels see, and the target's replica then hops between them directly.
 
     Args:
         kernel: Any kernel, such as a ``Gibbs``. The default is ``MAMS()``.
@@ -93,7 +94,7 @@ class ParallelTempering(Kernel):
     """
 
     kernel: Kernel
-    """After warm-up, its floating leaves have a leading axis of rungs."""
+    """After warm-up or ``tune``, its floating leaves have a leading axis of rungs."""
     log_gaps: Float[Array, " rungs-1"] | None
     """The logarithm of each fall in log β. Unless it is given, it depends on the position."""
     reference: LogDensity | None
@@ -132,10 +133,12 @@ class ParallelTempering(Kernel):
         return jnp.exp(ladder.log_inverse_temperatures(self.log_gaps))
 
     @property
-    def _is_tuned(self) -> bool:
+    def _is_stacked(self) -> bool:
+        """Whether each rung has a tuned kernel of its own."""
         return self.swaps_left is not None
 
-    def _first_gaps(self, position: PyTree) -> Float[Array, " rungs-1"]:
+    def first_gaps(self, position: PyTree) -> Float[Array, " rungs-1"]:
+        """``log_gaps``, or until there are any, those that suit a Gaussian of this size."""
         if self.log_gaps is not None:
             return self.log_gaps
         # A site with few values adds less to the distance between rungs than a real number does.
@@ -147,14 +150,16 @@ class ParallelTempering(Kernel):
         self, function: Callable[..., Any], logdensity: LogDensity, position: PyTree, *trees: PyTree
     ) -> Any:
         """Map ``function(kernel, target, number, *trees)``."""
-        log_betas = ladder.log_inverse_temperatures(self._first_gaps(position))
+        log_betas = ladder.log_inverse_temperatures(self.first_gaps(position))
 
         def call(kernel: Kernel, beta: Scalar, *rest: PyTree) -> Any:
             return function(kernel, tempered(logdensity, position, beta, self.reference), *rest)
 
         mapped = (jnp.exp(log_betas), np.arange(len(log_betas), dtype=np.uint32), *trees)
-        kernel = _changed(self.kernel, TrajectoryKernel, _paced) if self._is_tuned else self.kernel
-        return over_rungs(call, kernel, *mapped, is_stacked=self._is_tuned)
+        kernel = (
+            map_nodes(_paced, self.kernel, TrajectoryKernel) if self._is_stacked else self.kernel
+        )
+        return over_rungs(call, kernel, *mapped, is_stacked=self._is_stacked)
 
     def init(self, key: Array, logdensity: LogDensity, position: PyTree) -> TemperingState:
         def init(kernel: Kernel, target: LogDensity, number: Array) -> tuple[PyTree, State]:
@@ -164,7 +169,7 @@ class ParallelTempering(Kernel):
 
         position, zero = as_position(position), jnp.zeros((), np.int32)
         replicas, rungs = self._at_each_rung(init, logdensity, position)
-        is_returning = jnp.zeros(len(self._first_gaps(position)) + 1, bool)
+        is_returning = jnp.zeros(len(self.first_gaps(position)) + 1, bool)
         value = _evaluate(logdensity, position)
         return TemperingState(position, value, replicas, rungs, is_returning, zero, zero, zero)
 
@@ -179,7 +184,7 @@ class ParallelTempering(Kernel):
     ) -> tuple[TemperingState, TemperingInfo]:
         seed = noise.seed_of(key)
         is_swapping = jnp.asarray(self.swaps_left is None or self.swaps_left >= 0)
-        fractions = _LOG_FRACTIONS if self._is_tuned else np.zeros(1, np.float32)
+        fractions = _LOG_FRACTIONS if self._is_stacked else np.zeros(1, np.float32)
         log_fraction = is_swapping * jnp.take(fractions, state.num_transitions % len(fractions))
 
         def shorten(kernel: EuclideanKernel) -> EuclideanKernel:
@@ -190,8 +195,8 @@ class ParallelTempering(Kernel):
             return info._replace(is_divergent=info.is_divergent & (log_fraction == fractions.min()))
 
         def explore(kernel: Kernel, target: Any, number: Array, rung: State, at: PyTree) -> tuple:
-            kernel = _changed(kernel, EuclideanKernel, shorten)
-            rung = kernel.refresh(target, rung, at)
+            kernel = map_nodes(shorten, kernel, EuclideanKernel)
+            rung = refreshed(kernel, noise.keys(seed, 3, number), target, rung, at)
             return kernel.step(noise.keys(seed, 0, number), target, rung)
 
         rungs, infos = self._at_each_rung(
@@ -200,8 +205,7 @@ class ParallelTempering(Kernel):
         replicas, has_hopped = rungs.position, jnp.array(False)
         if self.modes is not None:
             modes = self.modes._replace(is_found=self.modes.is_found & is_swapping)
-            uniforms = noise.uniform(noise.threefry(seed, 2, np.arange(2)), np.float32)
-            cold, has_hopped = hop(uniforms, modes, logdensity, _first(rungs))
+            cold, has_hopped = self._hop(seed, modes, logdensity, _first(rungs))
             replicas = _with_first(replicas, cold)
 
         values = jax.vmap(lambda at: _evaluate(logdensity, at))(replicas)
@@ -227,8 +231,8 @@ class ParallelTempering(Kernel):
             num_transitions=time,
         )
         return state, TemperingInfo(
-            cold=_changed(_first(infos), Info, excuse),
-            rungs=_changed(infos, Info, RungInfo._make),
+            cold=map_nodes(excuse, _first(infos), Info),
+            rungs=map_nodes(RungInfo._make, infos, Info),
             swap_probability=probability,
             num_round_trips=state.num_round_trips,
             has_hopped=has_hopped,
@@ -237,22 +241,33 @@ class ParallelTempering(Kernel):
             travel=Requirement(state.last_round_trip > time // 2, _NO_ROUND_TRIP),
         )
 
+    def _hop(
+        self, seed: noise.Seed, modes: Modes, logdensity: LogDensity, cold: State
+    ) -> tuple[PyTree, Bool[Array, ""]]:
+        uniforms = noise.uniform(noise.threefry(seed, 2, np.arange(2)), np.float32)
+        if isinstance(self.kernel, EuclideanKernel):
+            return hop(uniforms, modes, logdensity, cold)
+        block = continuous_block(self.kernel)
+        assert block is not None
+        return hop_block(uniforms, modes, logdensity, cold.position, block)
+
     def _swap_probability(self, values: Array, replicas: PyTree, position: PyTree) -> Array:
         if self.reference is not None:
             values = values - jax.vmap(self.reference)(replicas)
-        betas = jnp.exp(ladder.log_inverse_temperatures(self._first_gaps(position)))
+        betas = jnp.exp(ladder.log_inverse_temperatures(self.first_gaps(position)))
         log_ratio = -jnp.diff(betas.astype(values.dtype)) * jnp.diff(values)
         return jnp.where(jnp.isnan(log_ratio), 0, jnp.exp(jnp.minimum(log_ratio, 0)))
 
     def adaptation(self, logdensity: LogDensity, position: PyTree) -> Adaptation:
-        kernel = rung_of(to_host(self.kernel), 0) if self._is_tuned else self.kernel
+        kernel = rung_of(to_host(self.kernel), 0) if self._is_stacked else self.kernel
         target = tempered(logdensity, position, np.float32(1), self.reference)
-        return TemperingAdaptation(
-            kernel.adaptation(target, position),
-            self._first_gaps(position),
-            Chart.of(logdensity, position) if isinstance(kernel, EuclideanKernel) else None,
-            self.keeps_ends,
-        )
+        inner, gaps = kernel.adaptation(target, position), self.first_gaps(position)
+        if (block := continuous_block(kernel)) is None:
+            return TemperingAdaptation(inner, gaps, None, self.keeps_ends)
+        chart = Chart.of(conditioned(logdensity, position, block), block.pick(position))
+        if isinstance(kernel, EuclideanKernel):
+            return TemperingAdaptation(inner, gaps, chart, self.keeps_ends)
+        return BlockTemperingAdaptation(inner, gaps, chart, self.keeps_ends, block)
 
     def default_num_chains(self, size: int) -> int:
         return self.kernel.default_num_chains(size)
@@ -269,15 +284,6 @@ def _first(tree: PyTree) -> PyTree:
 
 def _with_first(tree: PyTree, first: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf, value: leaf.at[0].set(value), tree, first)
-
-
-def _changed(tree: PyTree, kind: type, change: Callable[[Any], Any]) -> PyTree:
-    """With ``change`` applied to each node of one kind."""
-    return jax.tree.map(
-        lambda node: change(node) if isinstance(node, kind) else node,
-        tree,
-        is_leaf=lambda node: isinstance(node, kind),
-    )
 
 
 def _paced(stacked: TrajectoryKernel) -> TrajectoryKernel:

@@ -18,7 +18,13 @@ from jmcmc.core.noise import Noise, NoiseShape
 from jmcmc.core.target import LogDensity, Scalar
 from jmcmc.kernels.accept import accept_or_reject
 from jmcmc.kernels.base import Info, PredrawnKernel
-from jmcmc.kernels.euclidean import EuclideanKernel, EuclideanState, log_of_step_size
+from jmcmc.kernels.euclidean import (
+    EuclideanKernel,
+    EuclideanState,
+    as_fraction,
+    jittered,
+    log_of_step_size,
+)
 from jmcmc.kernels.integrator import Kick, Leapfrog, has_diverged, log_ratio
 
 
@@ -96,15 +102,3 @@ class TrajectoryKernel(EuclideanKernel, PredrawnKernel):
             jitter=self.default_jitter,
             tunes_length=self.fixed_num_steps is None,
         )
-
-
-def jittered(step_size: Scalar, jitter: ArrayLike | None, uniform: Scalar) -> Scalar:
-    """Varying the step breaks resonances, and its small values reach into stiff regions."""
-    step_size = step_size.astype(uniform.dtype)
-    return step_size if jitter is None else step_size * (1 + jitter * (2 * uniform - 1))
-
-
-def as_fraction(name: str, value: float, exceeds: float = -np.inf) -> float:
-    if not (0 <= value < 1 and value > exceeds):
-        raise ValueError(f"{name} must be between 0 and 1, but it is {value}.")
-    return float(value)

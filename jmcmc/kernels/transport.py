@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 from jaxtyping import PyTree
 
@@ -16,6 +15,7 @@ from jmcmc.core.staging import stage
 from jmcmc.core.target import LogDensity, Scalar
 from jmcmc.kernels.base import Kernel, State, as_kernel
 from jmcmc.kernels.euclidean import Vector
+from jmcmc.kernels.positions import as_position
 from jmcmc.kernels.transport_maps import InvertibleMap
 
 
@@ -71,11 +71,15 @@ class Transport(Kernel):
             )
         self.kernel, self.map = as_kernel(kernel), map
 
+    @property
+    def is_outermost(self) -> bool:
+        return getattr(self.kernel, "is_outermost", False)
+
     def latent_target(self, logdensity: LogDensity, position: PyTree) -> LatentTarget:
         return LatentTarget(logdensity, Chart.of(logdensity, position), self.map)
 
     def init(self, key: Array, logdensity: LogDensity, position: PyTree) -> TransportState:
-        position = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), position)
+        position = as_position(position)
         target = self.latent_target(logdensity, position)
         return TransportState(position, self.kernel.init(key, target, target.latent(position)))
 
@@ -92,6 +96,9 @@ class Transport(Kernel):
         target = self.latent_target(logdensity, position)
         latent = self.kernel.refresh(target, state.latent, target.latent(position))
         return TransportState(position, latent)
+
+    def _has_own_refresh(self) -> bool:
+        return self.kernel._has_own_refresh()
 
     def adaptation(self, logdensity: LogDensity, position: PyTree) -> Adaptation:
         target = self.latent_target(logdensity, position)

@@ -45,6 +45,50 @@ def test_a_stale_density_would_be_noticed():
     assert "Not invariant" in run.problems[0]
 
 
+def test_a_kernel_without_refresh_gets_new_random_numbers():
+    class State(NamedTuple):
+        position: jax.Array
+        momentum: jax.Array
+
+    class Rotation:
+        def init(self, key, logdensity, position):
+            return State(position, jax.random.normal(key))
+
+        def step(self, key, logdensity, state):
+            return State(*(np.array([[0.6, 0.8], [-0.8, 0.6]]) @ jnp.stack(state))), None
+
+    assert_invariant(Gibbs([Rotation()]), lambda x: -(x**2) / 2, lambda rng, n: rng.normal(size=n))
+
+
+@pytest.mark.parametrize("composite", [Gibbs, RandomScan])
+def test_a_repeated_run_with_nuts_compiles_nothing(composite, caplog):
+    def run(shift):
+        kernel = composite([("x", jmcmc.NUTS()), ("y", RandomWalk())])
+        logdensity = lambda at, shift: -(jnp.sum(at["x"] ** 2) + (at["y"] - shift) ** 2) / 2  # noqa: E731
+        start = {"x": np.zeros(6), "y": 0.0}
+        return jmcmc.sample(KEY, logdensity, start, kernel=kernel, args=(shift,), thin=8)
+
+    run(1.0)
+    with jax.log_compiles():
+        samples = run(5.0)
+    assert "Compiling" not in caplog.text
+    finite.assert_mean(samples.draws["y"], 5)
+
+
+@pytest.mark.parametrize("fault", [np.nan, -1.0])
+def test_a_rare_invalid_draw_fails_the_run(fault):
+    def draw(key, at):
+        value = jax.random.exponential(key)
+        return jnp.where(value > 6, fault, value)
+
+    kernel = Conditional(draw)
+    with pytest.warns(jmcmc.SamplingWarning, match="Conditional's draw"):
+        samples = jmcmc.sample(
+            KEY, lambda x: -x, 1.0, kernel=kernel, support=jmcmc.support.positive
+        )
+    assert not samples.ok and np.min(samples.draws) > 0
+
+
 def test_a_random_scan_keeps_its_weights():
     states = finite.every_state(range(3), ())
     forwards = Metropolis(Symmetric(lambda key, x: 2 - x))
@@ -142,6 +186,8 @@ def test_forms_of_a_conditional_draw(position, names, draw):
             ValueError,
             r"\['rate'\] alone",
         ),
+        ([("x", Conditional(lambda key, at: 1.0)), FLIP], ValueError, r"shape \(\), but it has"),
+        ([("bits", Conditional(lambda key, at: at["x"])), FLIP], TypeError, "dtype float32"),
     ],
 )
 def test_blocks_that_do_not_fit(blocks, error, message):
@@ -156,6 +202,11 @@ def test_blocks_that_do_not_fit(blocks, error, message):
         (lambda: Gibbs([(MALA(), "x")]), TypeError, r"pair \(names, kernel\)"),
         (lambda: Gibbs([("x", Flip())]), TypeError, "Wrap a proposal"),
         (lambda: Gibbs([("x", jmcmc.ParallelTempering())]), TypeError, "Put it outside"),
+        (
+            lambda: Gibbs([jmcmc.Transport(jmcmc.ParallelTempering(), jmcmc.CouplingFlow(KEY, 2))]),
+            TypeError,
+            "Put it outside",
+        ),
         (lambda: RandomScan([FLIP, FLIP], [1]), ValueError, "each of 2 kernels"),
         (lambda: RandomScan([FLIP, FLIP], [1, -1]), ValueError, "weights"),
         (lambda: RandomScan([jmcmc.Ensemble()]), TypeError, "Use Gibbs"),

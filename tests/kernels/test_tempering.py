@@ -119,6 +119,18 @@ def test_hops_leave_a_mode_that_heat_cannot():
     assert_weights(samples)
 
 
+def test_hops_move_the_continuous_blocks_of_gibbs():
+    def logdensity(at):
+        x = jnp.concatenate([at["a"], at["b"]])
+        return two_modes(x, 0.1) + jax.nn.log_sigmoid((2 * at["bit"] - 1) * jnp.sign(x[0]))
+
+    blocks = [("a", RandomWalk()), ("bit", Metropolis(Flip((0, 1)))), ("b", RandomWalk())]
+    start = {"a": np.full(2, -10.0), "b": np.full(2, -10.0), "bit": 0.0}
+    samples = jmcmc.sample(KEY, logdensity, start, kernel=ParallelTempering(Gibbs(blocks)))
+    assert samples.info.has_hopped.any() and set(np.unique(samples.draws["bit"])) == {0, 1}
+    finite.assert_mean(np.mean(samples.draws["a"], 2) < 0, 0.3)
+
+
 @pytest.mark.parametrize("is_positive", [False, True], ids=["heavy tails", "positive"])
 def test_targets_whose_powers_drift_away(is_positive):
     def logdensity(x):
