@@ -4,10 +4,6 @@ The chains' positions count as given. A continuous proposal is differentiated al
 that gives its density, by its score, which holds for mixtures, discrete states and walls too.
 """
 
-import math
-from functools import partial
-from typing import Any, NamedTuple
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,105 +14,90 @@ from jaxtyping import Bool, Float, PyTree
 from jmcmc.core.arrays import is_floating, matmul, select
 from jmcmc.core.target import LogDensity, Scalar
 from jmcmc.kernels.accept import accept_or_reject
-from jmcmc.kernels.base import CHAIN_AXIS, Info, Kernel, State, infos_in
+from jmcmc.kernels.base import Info, Kernel, State, infos_in
 from jmcmc.kernels.euclidean import EuclideanKernel
-from jmcmc.kernels.gibbs import RandomScan
-from jmcmc.kernels.metropolis import Metropolis, conform
+from jmcmc.kernels.metropolis import Metropolis
 from jmcmc.kernels.nuts import NUTS
+from jmcmc.kernels.positions import conform
 from jmcmc.kernels.proposals import Independent
+from jmcmc.learning.batch import Batch, frozen
 from jmcmc.learning.integrand import pooled, take
-from jmcmc.learning.objectives import Moves, flattened
-from jmcmc.learning.parameters import COMPOSITE, HAS_DENSITY, mean_log_step
+from jmcmc.learning.objectives import Moves, flattened, power_of_step
+from jmcmc.learning.parameters import HAS_ACCEPT_STEP, HAS_DENSITY, mean_log_step
 
-_TINY = 1e-30
+TINY = 1e-30
+
 _LOG_IMPOSSIBLE = -1e9
+_LEAST_RATE = 1e-3
 _NUM_TRIES = 8
 _POOR_CHANCE = 0.03
 _CHAINS_FOR_EACH_DIMENSION = 4
 
-for_each_chain = partial(jax.vmap, axis_name=CHAIN_AXIS)
 
-
-class Transition(NamedTuple):
-    moves: Moves
-    states: State
-    """After it."""
-    info: PyTree
-
-
-def make_moves(keys: Array, kernel: Kernel, target: LogDensity, states: State) -> Transition:
-    if isinstance(kernel, Metropolis):
-        return _proposal_moves(keys, kernel, target, states)
-    return _kernel_moves(keys, kernel, target, states)
-
-
-def _kernel_moves(keys: Array, kernel: Kernel, target: LogDensity, states: State) -> Transition:
-    """For any kernel, from what its ``Info`` says of each accept step."""
-    is_euclidean = isinstance(kernel, EuclideanKernel)
-
-    def step(kernel: Kernel, key: Array, state: State) -> tuple[State, PyTree]:
-        if not is_euclidean:  # Its caches may depend on its parameters.
-            state = kernel.refresh(target, state, state.position)
-        return kernel.step(key, target, state)
-
-    advanced, report = for_each_chain(partial(step, _frozen(kernel)))(keys, states)
-    info = _merged(report)
+def path_moves(kernel: Kernel, batch: Batch, advanced: State, report: PyTree) -> Moves:
+    """From what a kernel's ``Info`` says of each accept step, given ``batch.step(kernel)``."""
+    info = merged(report)
     is_valid = ~(info.is_outside | info.is_nan | info.is_divergent).any(1)
     is_valid &= (info.acceptance_probability > 0).any(1)
     # Zero times the NaN derivative of an invalid proposal is NaN, so a valid one stands in for it.
-    stand_ins = jnp.where(is_valid, np.arange(len(keys)), is_valid.argmax())
-    guarded = _frozen(kernel, unless=is_valid.any())
-    moved, repeated = for_each_chain(partial(step, guarded))(*take((keys, states), stand_ins))
-    info = _merged(repeated)
+    stand_ins = jnp.where(is_valid, np.arange(len(is_valid)), is_valid.argmax())
+    moved, repeated = batch.of_chains(stand_ins).step(frozen(kernel, unless=is_valid.any()))
+    info = merged(repeated)
 
-    before, after = states.position, select(is_valid, moved.position, advanced.position)
+    before, after = batch.states.position, select(is_valid, moved.position, advanced.position)
     chances = jnp.where(is_valid[:, None], info.acceptance_probability, 0)
     acceptance = chances.mean()
-    log_acceptance = jnp.log(acceptance + _TINY)
-    weights = _decision_weights(chances, info.is_accepted).prod(1) * _scan_weights(kernel, report)
-    dimension = states.point.coordinates.shape[1] if is_euclidean else flattened(before).shape[1]
+    log_acceptance = jnp.log(acceptance + TINY)
+    weights = _decision_weights(chances, info.is_accepted).prod(1)
+    is_built_in = isinstance(kernel, HAS_ACCEPT_STEP)
+    dimension = (batch.states.point.coordinates if is_built_in else flattened(before)).shape[1]
+    log_cost = jnp.log(costs(report, len(is_valid)).mean())
     if isinstance(kernel, NUTS):  # It goes as far at any step size, at a cost of 1 / step.
         log_step = mean_log_step(kernel, dimension)
-        entropy, weights = log_step / 2, jnp.ones_like(weights)
-    elif isinstance(kernel, EuclideanKernel) and getattr(kernel, "fixed_num_steps", 1) == 1:
+        entropy, log_cost, weights = jnp.zeros(()), -log_step, jnp.ones_like(weights)
+    elif isinstance(kernel, HAS_ACCEPT_STEP) and getattr(kernel, "fixed_num_steps", 1) == 1:
         log_step = entropy = mean_log_step(kernel, dimension)
     else:
-        entropy = _spread(before, after, weights) - log_acceptance / 2
+        entropy = _net_spread(before, after, weights) - log_acceptance / 2
         log_step = kernel.log_step_size if isinstance(kernel, EuclideanKernel) else entropy
-    moves = Moves(before, after, weights, acceptance, log_acceptance, entropy, dimension)
-    return Transition(_with_walls(moves, is_valid, log_step), advanced, report)
+    moves = Moves(before, after, weights, acceptance, log_acceptance, entropy, dimension, log_cost)
+    return _with_walls(moves, is_valid, log_step)
 
 
-def _merged(report: PyTree) -> Info:
-    """With axes (chains, accept steps)."""
-    if not (infos := infos_in(report)):
-        raise TypeError(
-            "To be tuned, a kernel's step must return a jmcmc.Info, which gives the "
-            "probability of accepting. Or wrap a proposal in jmcmc.Metropolis."
-        )
+def observed_moves(before: PyTree, after: PyTree, weights: Array, costs: Array) -> Moves:
+    """From positions alone, with every derivative in ``weights``. To move counts as to accept."""
+    dimension = flattened(before).shape[1]
+    acceptance = jnp.mean(weights * has_moved(before, after))
+    log_acceptance = jnp.log(acceptance + TINY)
+    # The spread has counted the rejections, which the speed measure must not count again.
+    entropy = _net_spread(before, after, weights) - log_acceptance / power_of_step(dimension)
+    log_cost = jnp.log(jnp.mean(weights * costs))
+    return Moves(before, after, weights, acceptance, log_acceptance, entropy, dimension, log_cost)
+
+
+def has_moved(before: PyTree, after: PyTree) -> Bool[Array, " moves"]:
+    return flattened(jax.tree.map(jnp.not_equal, before, after)).any(1)
+
+
+def merged(report: PyTree) -> Info:
+    """Every ``Info`` in it, with axes (chains, accept steps)."""
     return jax.tree.map(
-        lambda *parts: jnp.hstack([part.reshape(len(part), -1) for part in parts]), *infos
+        lambda *parts: jnp.hstack([part.reshape(len(part), -1) for part in parts]),
+        *infos_in(report),
     )
 
 
-def _scan_weights(kernel: Kernel, report: PyTree) -> Any:
-    """Ones, with the derivative of the chance of each choice that a ``RandomScan`` made."""
-    if not isinstance(kernel, COMPOSITE):
-        return 1
-    weights = math.prod(map(_scan_weights, kernel.kernels, report.blocks))
-    if isinstance(kernel, RandomScan):
-        log_chances = jax.nn.log_softmax(kernel.log_weights)[report.chosen]
-        weights *= jnp.exp(log_chances - stop_gradient(log_chances))
-    return weights
+def costs(report: PyTree, num_chains: int) -> Float[Array, " chains"]:
+    """The evaluations in each chain's transition: at least one, even if none is reported."""
+    counts = merged(report).num_evaluations.sum(1) if infos_in(report) else np.zeros(num_chains)
+    return jnp.maximum(counts, 1).astype(np.float32)
 
 
-def _proposal_moves(
-    keys: Array, kernel: Metropolis, target: LogDensity, states: State
-) -> Transition:
+def proposal_moves(kernel: Metropolis, batch: Batch) -> tuple[Moves, State]:
     """For ``Metropolis``, whose proposals can be seen even when they are rejected.
 
     A network could give up a whole region for longer steps elsewhere, so acceptance is judged at
-    each position apart, from several tries.
+    each position apart, from several tries. The states returned are those after the first.
     """
     proposal = kernel.proposal
     has_density = isinstance(proposal, HAS_DENSITY)
@@ -127,7 +108,7 @@ def _proposal_moves(
             return proposal.logdensity(proposed)
         return proposal.logdensity(proposed, given=given)
 
-    def step(key: Array, state: State) -> tuple:
+    def step(key: Array, target: LogDensity, state: State) -> tuple:
         draw_key, accept_key = jax.random.split(key)
         drawn, log_correction = proposal.propose(draw_key, state.position)
         drawn, score = conform(drawn, state.position, "The proposal"), jnp.zeros(())
@@ -149,10 +130,11 @@ def _proposal_moves(
         )
         return state, info, drawn, jnp.clip(log_ratio, _LOG_IMPOSSIBLE, 0), score, is_valid
 
-    tries = jax.vmap(lambda key: jax.random.split(key, _NUM_TRIES))(keys)
-    outcome = jax.vmap(jax.vmap(step, (0, None)))(tries, states)
-    tried, info, drawn, log_chances, scores, is_valid = outcome
-    before = jax.tree.map(lambda leaf: jnp.repeat(leaf, _NUM_TRIES, 0), states.position)
+    def try_steps(key: Array, target: LogDensity, state: State) -> tuple:
+        return jax.vmap(lambda key: step(key, target, state))(jax.random.split(key, _NUM_TRIES))
+
+    tried, info, drawn, log_chances, scores, is_valid = batch.map(try_steps)
+    before = jax.tree.map(lambda leaf: jnp.repeat(leaf, _NUM_TRIES, 0), batch.states.position)
     dimension = flattened(before).shape[1]
     # Normalising cancels the terms that a proposal's density may leave out.
     changes = scores - stop_gradient(scores)
@@ -163,9 +145,9 @@ def _proposal_moves(
     chances = stop_gradient(info.acceptance_probability.mean(1))
     hope = chances / (chances + _POOR_CHANCE)
     damping = stop_gradient(jnp.maximum(np.log(_POOR_CHANCE) - log_chances.max(1), 1))
-    log_chances = _with_slope(log_chances, log_chances / damping[:, None])
-    log_acceptance = _with_slope(
-        jnp.log(chances + _TINY), jax.nn.logsumexp(log_shares + log_chances, axis=1)
+    log_chances = with_slope(log_chances, log_chances / damping[:, None])
+    log_acceptance = with_slope(
+        jnp.log(chances + TINY), jax.nn.logsumexp(log_shares + log_chances, axis=1)
     )
     if has_density:
         entropy = -jnp.sum(jnp.exp(log_shares) * stop_gradient(scores), 1) / dimension
@@ -173,7 +155,7 @@ def _proposal_moves(
     else:
         entropy = _spread(before, pooled(drawn), weights.ravel())
     if any(map(is_floating, jax.tree.leaves(before))):
-        entropy = _with_slope(entropy, (1.5 * hope - 0.5) * entropy)
+        entropy = with_slope(entropy, (1.5 * hope - 0.5) * entropy)
     entropy = entropy.mean()
     acceptance = jnp.mean(weights * info.acceptance_probability)
     weights *= _decision_weights(info.acceptance_probability, info.is_accepted)
@@ -181,25 +163,12 @@ def _proposal_moves(
     moves = Moves(
         before, after, weights.ravel(), acceptance, log_acceptance.mean(), entropy, dimension
     )
-    first = stop_gradient(take((tried, info), np.s_[:, 0]))
-    return Transition(_with_walls(moves, is_valid.ravel(), entropy), *first)
+    return _with_walls(moves, is_valid.ravel(), entropy), stop_gradient(take(tried, np.s_[:, 0]))
 
 
-def _with_slope(value: Array, source: Array) -> Array:
+def with_slope(value: Array, source: Array) -> Array:
     """``value``, with the derivative of ``source``."""
     return stop_gradient(value) + (source - stop_gradient(source))
-
-
-def _frozen(tree: PyTree, unless: Any = None) -> PyTree:
-    """Without derivatives. Choosing by ``unless`` stops even those that are NaN."""
-
-    def freeze(leaf: Any) -> Any:
-        if not (isinstance(leaf, jax.Array) and is_floating(leaf)):
-            return leaf
-        still = stop_gradient(leaf)
-        return still if unless is None else jnp.where(unless, leaf, still)
-
-    return jax.tree.map(freeze, tree)
 
 
 def _decision_weights(chances: Array, is_accepted: Array) -> Array:
@@ -220,7 +189,34 @@ def _with_walls(moves: Moves, is_valid: Bool[Array, " chains"], log_step: Scalar
     )
 
 
-def _spread(before: PyTree, after: PyTree, weights: Float[Array, " chains"]) -> Scalar:
+def deviations(before: Array, after: Array) -> tuple[Array, Array]:
+    """Distances from the mean, which a jump to the far side of it leaves as they were."""
+    return abs(before - before.mean(0)), abs(after - before.mean(0))
+
+
+def times_to_forget(before: Array, after: Array, weights: Array) -> Float[Array, " columns"]:
+    """Twice the variance over the mean squared jump, up to a cap: 1 / (1 − r) at correlation r."""
+    squared_jumps = matmul(weights, (after - before) ** 2) / len(before)
+    variance = before.var(0)
+    is_varied = variance > 0
+    ratio = squared_jumps / jnp.where(is_varied, 2 * variance, 1)
+    return jnp.where(is_varied, 1 / (ratio + _LEAST_RATE), 1)
+
+
+def _net_spread(before: PyTree, after: PyTree, weights: Float[Array, " moves"]) -> Scalar:
+    """Half the mean log ESS of coordinates and deviations, if the chain were an autoregression.
+
+    At a correlation r that ESS is (1 − r) / (1 + r), and the square of the spread goes as 1 − r².
+    """
+    before, after = flattened(before), flattened(after)
+    correlation = jnp.maximum(1 - 1 / times_to_forget(before, after, weights), -1)
+    of_coordinates = _spread(before, after, weights) - jnp.log1p(abs(correlation)).mean()
+    times = times_to_forget(*deviations(before, after), weights)
+    of_deviations = -jnp.log(jnp.maximum(2 * times - 1, 1)).mean() / 2
+    return (of_coordinates + of_deviations) / 2
+
+
+def _spread(before: PyTree, after: PyTree, weights: Float[Array, " moves"]) -> Scalar:
     """The mean log standard deviation of a jump, less the part that its start predicts.
 
     A trajectory that always ends at the mirror image of its start jumps far, but is not random.
@@ -228,14 +224,12 @@ def _spread(before: PyTree, after: PyTree, weights: Float[Array, " chains"]) -> 
     starts = flattened(before)
     jumps, starts = flattened(after) - starts, starts - starts.mean(0)
     num_chains, dimension = starts.shape
-    starts /= jnp.sqrt((starts**2).sum(0) + _TINY)
+    starts /= jnp.sqrt((starts**2).sum(0) + TINY)
     if num_chains < _CHAINS_FOR_EACH_DIMENSION * dimension:
         jumps -= starts * stop_gradient((starts * jumps).sum(0))
-        return jnp.log(matmul(weights, jumps**2) / num_chains + _TINY).mean() / 2
+        return jnp.log(matmul(weights, jumps**2) / num_chains + TINY).mean() / 2
     identity = np.eye(dimension, dtype=starts.dtype)
     gram = matmul(starts.T, starts) + 1e-5 * identity
     jumps -= matmul(starts, stop_gradient(jnp.linalg.solve(gram, matmul(starts.T, jumps))))
     covariance = matmul(jumps.T * weights, jumps) / num_chains
-    return (
-        jnp.linalg.slogdet(covariance + identity * (1e-5 * covariance + _TINY))[1] / dimension / 2
-    )
+    return jnp.linalg.slogdet(covariance + identity * (1e-5 * covariance + TINY))[1] / dimension / 2

@@ -1,5 +1,6 @@
 """What ``jmcmc.tune`` maximises. An objective is any function from ``Moves`` to a number."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -16,10 +17,10 @@ class Moves(NamedTuple):
     """One transition of every chain, differentiable in the kernel's parameters."""
 
     before: PyTree
-    """Positions, with a leading axis of moves: several from each chain, for ``Metropolis``."""
+    """Positions, with a leading axis of moves. A chain may give several."""
     after: PyTree
     weights: Float[Array, " moves"]
-    """Ones, whose derivatives stand for those of the accept steps."""
+    """Ones, whose derivatives stand for those of the kernel's random choices."""
     acceptance: Scalar
     """The mean probability of accepting."""
     log_acceptance: Scalar
@@ -27,27 +28,36 @@ class Moves(NamedTuple):
     entropy: Scalar
     """Of the proposal, for each coordinate and up to a constant: the log of a typical step."""
     dimension: int
+    log_cost: Scalar | float = 0.0
+    """Of the evaluations in a transition, up to a constant."""
 
     def mean(self, values: Float[Array, " moves"]) -> Scalar:
         """The mean over moves. A plain mean has the same value, but the wrong derivative."""
         return jnp.mean(self.weights * values)
 
 
+Objective = Callable[[Moves], Scalar]
+
+
 def speed_measure(moves: Moves) -> Scalar:
-    """The log of acceptance × step², with the step as a geometric mean over all directions.
+    """The log of acceptance × step² / cost, with the step as a geometric mean over all directions.
 
     This is the speed measure of Titsias and Dellaportas (2019), with a fixed weight on the entropy.
     A proposal cannot gain by giving up a direction. In many dimensions the best acceptance rate is
     then the classical one of each kernel; in few, the power of the step must be lower.
     """
-    power = 2 * moves.dimension / (moves.dimension + 2)
-    return moves.log_acceptance + power * moves.entropy
+    log_step = moves.entropy - moves.log_cost / 2
+    return moves.log_acceptance + power_of_step(moves.dimension) * log_step
+
+
+def power_of_step(dimension: int) -> float:
+    return 2 * dimension / (dimension + 2)
 
 
 def jump_distance(moves: Moves) -> Scalar:
-    """The log of the expected squared jump. It neglects the target's narrow directions."""
+    """The log of the expected squared jump, over its cost. It neglects narrow directions."""
     squares = ((flattened(moves.after) - flattened(moves.before)) ** 2).sum(1)
-    return jnp.log(moves.mean(squares) + jnp.finfo(squares.dtype).tiny)
+    return jnp.log(moves.mean(squares) + jnp.finfo(squares.dtype).tiny) - moves.log_cost
 
 
 def flattened(positions: PyTree) -> Float[Array, "chains size"]:

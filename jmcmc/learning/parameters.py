@@ -1,6 +1,5 @@
 """A kernel's tunable parameters, and the geometry in which they are updated."""
 
-from functools import partial
 from typing import Any
 
 import equinox as eqx
@@ -11,34 +10,23 @@ from jaxtyping import PyTree
 
 from jmcmc.adaptation.preconditioner import Dense, LowRank, Preconditioner
 from jmcmc.core.arrays import cast_like, is_traced, matmul, replace, spoil, to_host
-from jmcmc.core.chart import Chart
-from jmcmc.core.target import LogDensity
 from jmcmc.kernels.barker import Barker
-from jmcmc.kernels.base import Kernel, infos_in
-from jmcmc.kernels.conditional import Conditional
+from jmcmc.kernels.base import Kernel
+from jmcmc.kernels.elliptical import EllipticalSlice
 from jmcmc.kernels.euclidean import EuclideanKernel
-from jmcmc.kernels.gibbs import Gibbs, RandomScan
+from jmcmc.kernels.langevin import LangevinKernel
 from jmcmc.kernels.nuts import NUTS
 from jmcmc.kernels.proposals import Asymmetric, Independent
-from jmcmc.kernels.proposals.binary import InformedFlip
 from jmcmc.kernels.proposals.local import LocalProposal
-from jmcmc.kernels.pseudo_marginal import PseudoMarginal
 from jmcmc.kernels.random_walk import RandomWalk
-from jmcmc.kernels.sitewise import Sitewise
 from jmcmc.kernels.tempering import ParallelTempering
 from jmcmc.kernels.trajectory import TrajectoryKernel
-from jmcmc.kernels.transport import Transport
 from jmcmc.kernels.transport_maps import CouplingFlow
+from jmcmc.kernels.trees import map_nodes
 
 HAS_ACCEPT_STEP = RandomWalk | TrajectoryKernel | Barker | NUTS
-"""In other continuous kernels nothing opposes a longer step, so their parameters are left alone."""
 HAS_DENSITY = Asymmetric | Independent
-COMPOSITE = Gibbs | RandomScan
 
-_HOLDS_DATA = Conditional | Sitewise | LocalProposal
-"""Their arrays describe the target, so that changing them would make the chain wrong."""
-_LEFT_TO_WARMUP = InformedFlip | ParallelTempering | EuclideanKernel
-_FIRST_ACCEPTANCE = 0.5
 _MAX_RELATIVE_CHANGE = 0.03
 
 _UNTIED = (
@@ -50,44 +38,52 @@ _UNTIED = (
 
 def split_parameters(kernel: Kernel) -> tuple[PyTree, PyTree]:
     """The kernel with ``None`` for all but the leaves to tune, and the rest."""
-    parameters, rest = eqx.partition(kernel, _is_tuned(kernel))
+    return eqx.partition(kernel, _is_tuned(kernel))
+
+
+def checked_parameters(kernel: Kernel) -> tuple[PyTree, PyTree]:
+    """``split_parameters``, for a kernel that a user has asked to tune."""
+    parameters, rest = split_parameters(kernel)
     if not jax.tree.leaves(parameters):
-        raise ValueError(
-            f"The kernel, a {type(kernel).__name__}, has no parameters that a gradient can tune. "
-            "A proposal must hold its weights as arrays in an Equinox module, not close over "
-            "them. Other kernels are tuned by the warm-up of jmcmc.sample."
+        reason = _reason_to_fix(getattr(kernel, "proposal", kernel)) or (
+            "A kernel or proposal must hold its parameters as floating arrays in an Equinox "
+            "module, not as Python numbers or in a closure."
         )
-    return parameters, rest
+        raise ValueError(f"The kernel has no parameters to tune. {reason}")
+    return _check_ties(parameters), rest
 
 
-def _is_tuned(node: Any, is_block: bool = False) -> PyTree:
+def _reason_to_fix(node: Any) -> str | None:
+    """Why its arrays are not parameters."""
+    if isinstance(node, LocalProposal) or (isinstance(node, Kernel) and not node.is_tunable):
+        return f"Any arrays in a {type(node).__name__} are data or fixed settings."
+    if isinstance(node, EllipticalSlice) and node.loglikelihood is not None:
+        return "With a loglikelihood, the mean and the scale are those of the prior."
+    if isinstance(node, LangevinKernel) and node.schedule is not None:
+        return "A schedule sets its step size. Give a number instead."
+    return None
+
+
+def _is_tuned(node: Any) -> PyTree:
     """A prefix of ``node``, with booleans for leaves."""
-    if isinstance(node, HAS_ACCEPT_STEP):
-        # A composite is judged by its jumps, which for NUTS are as long at any step size.
-        return not (is_block and isinstance(node, NUTS))
-    if isinstance(node, _HOLDS_DATA | _LEFT_TO_WARMUP):
+    if _reason_to_fix(node):
         return False
     if jax.tree_util.all_leaves([node]):
         return eqx.is_inexact_array(node)
-    is_block |= isinstance(node, COMPOSITE)
-    children, structure = jax.tree.flatten(node, is_leaf=lambda child: child is not node)
-    return jax.tree.unflatten(
-        structure, [None if child is None else _is_tuned(child, is_block) for child in children]
-    )
-
-
-def _map_nodes(function: Any, kind: Any, tree: PyTree) -> PyTree:
-    def is_node(node: Any) -> bool:
-        return isinstance(node, kind)
-
-    return jax.tree.map(lambda x: function(x) if is_node(x) else x, tree, is_leaf=is_node)
+    mask = jax.tree.map(_is_tuned, node, is_leaf=lambda child: child is not node)
+    if isinstance(node, LowRank):  # They must stay orthonormal.
+        return replace(mask, directions=False)
+    if isinstance(node, ParallelTempering):
+        has_free_rung = not node.keeps_ends or len(node.first_gaps(None)) > 1
+        return replace(mask, log_gaps=has_free_rung, reference=False, modes=False)
+    return mask
 
 
 def _copies(proposal: HAS_DENSITY) -> tuple[list, list]:
     return jax.tree.leaves(proposal.draw), jax.tree.leaves(proposal.logdensity)
 
 
-def check_ties(parameters: PyTree) -> PyTree:
+def _check_ties(parameters: PyTree) -> PyTree:
     """Raise unless each proposal's two copies of its weights agree. Under tracing, spoil them."""
 
     def check(proposal: HAS_DENSITY) -> HAS_DENSITY:
@@ -103,7 +99,7 @@ def check_ties(parameters: PyTree) -> PyTree:
             raise ValueError(_UNTIED)
         return proposal
 
-    return _map_nodes(check, HAS_DENSITY, parameters)
+    return map_nodes(check, parameters, HAS_DENSITY)
 
 
 def tie(gradient: PyTree) -> PyTree:
@@ -117,11 +113,11 @@ def tie(gradient: PyTree) -> PyTree:
         )
         return replace(proposal, draw=draw, logdensity=logdensity)
 
-    return _map_nodes(share, HAS_DENSITY, gradient)
+    return map_nodes(share, gradient, HAS_DENSITY)
 
 
 def displace(parameters: PyTree, updates: PyTree, gain: Any = 1) -> PyTree:
-    """Add ``gain`` × the updates. Those of a matrix or a flow's mean are in whitened coordinates.
+    """Add ``gain`` × the updates. Those of a matrix or a mean are in whitened coordinates.
 
     One learning rate then suits every target, whatever its scales and correlations.
     """
@@ -134,54 +130,51 @@ def displace(parameters: PyTree, updates: PyTree, gain: Any = 1) -> PyTree:
         if isinstance(old, CouplingFlow):
             return replace(moved, shift=add(old.shift, jnp.exp(old.log_scale) * update.shift))
         if isinstance(old, Preconditioner) and isinstance(old.mixing, Dense):
-            matrix = _relative(old.mixing.matrix, update.mixing.matrix, gain)
-            return replace(old, mixing=Dense(matrix))
-        if isinstance(old, Preconditioner) and isinstance(old.mixing, LowRank):
-            # The directions must stay orthonormal.
-            return replace(moved, mixing=replace(moved.mixing, directions=old.mixing.directions))
+            # Rotating the noise would change nothing.
+            return _sheared(old, update.mixing.matrix + update.mixing.matrix.T, gain)
+        if isinstance(old, EllipticalSlice) and old.mean is not None:
+            return _move_ellipses(old, update, gain)
+        if isinstance(old, ParallelTempering):
+            if jax.tree.leaves(old.kernel):
+                rungs = jax.vmap(displace, (0, 0, None))(old.kernel, update.kernel, gain)
+                moved = replace(moved, kernel=rungs)
+            return within_ends(moved, old)
         return moved
 
     def is_special(node: Any) -> bool:
-        return isinstance(node, Preconditioner | CouplingFlow)
+        return isinstance(node, Preconditioner | CouplingFlow | EllipticalSlice | ParallelTempering)
 
     # Averaging again guards against optimisers that are random, or that mask one copy.
     return tie(cast_like(jax.tree.map(move, parameters, updates, is_leaf=is_special), parameters))
 
 
-def _relative(matrix: Any, update: Any, gain: Any) -> Any:
-    """M exp(Δ), for a symmetric Δ: rotating the noise would change nothing."""
-    change = update + update.T
+def _sheared(old: Preconditioner, change: Any, gain: Any) -> Preconditioner:
+    """With M exp(change) for its matrix M."""
+    assert isinstance(old.mixing, Dense)
+    matrix = old.mixing.matrix
     # Noise in d² entries adds up, so the typical eigenvalue is capped.
     change *= gain / jnp.sqrt(1 + (change**2).sum() / (len(matrix) * _MAX_RELATIVE_CHANGE**2))
-    # These terms of the exponential are positive definite, so the result stays invertible.
-    return matrix + matmul(matrix, change + matmul(change, change) / 2)
+    # These terms of the exponential have no real root, so the result stays invertible.
+    return replace(old, mixing=Dense(matrix + matmul(matrix, change + matmul(change, change) / 2)))
 
 
-def rescale(
-    parameters: PyTree, target: LogDensity, positions: PyTree, info: PyTree, is_last: Any
-) -> PyTree:
-    """Find rough scales, without gradients: where nothing is accepted, those say nothing."""
-    if isinstance(parameters, Transport) and isinstance(parameters.map, CouplingFlow):
-        chart = Chart.of(target, jax.tree.map(lambda leaf: leaf[0], positions))
-        flow = parameters.map.standardised(chart.coordinates(positions))
-        parameters = replace(parameters, map=flow)
-    return _nudge_step_sizes(is_last, parameters, info)
+def _move_ellipses(old: EllipticalSlice, update: EllipticalSlice, gain: Any) -> EllipticalSlice:
+    moved, before = jax.tree.map(lambda leaf, by: leaf + gain * by, old, update), old.preconditioner
+    if isinstance(change := update.preconditioner.mixing, Dense):  # It must stay triangular.
+        moved = replace(moved, preconditioner=_sheared(before, jnp.tril(change.matrix), gain))
+    if old.mean.shape:
+        shift = before.push(update.mean)
+    else:
+        shift = jnp.mean(replace(before, mixing=None).push(update.mean))
+    return replace(moved, mean=old.mean + gain * old.step_size * shift)
 
 
-def _nudge_step_sizes(is_last: Any, kernel: Any, info: PyTree) -> Any:
-    nudge = partial(_nudge_step_sizes, is_last)
-    if isinstance(kernel, COMPOSITE):
-        return replace(kernel, kernels=tuple(map(nudge, kernel.kernels, info.blocks)))
-    if isinstance(kernel, Transport | PseudoMarginal):
-        return replace(kernel, kernel=nudge(kernel.kernel, info))
-    if not isinstance(kernel, HAS_ACCEPT_STEP) or kernel.log_step_size is None:
-        return kernel
-    change = infos_in(info)[0].acceptance_probability.mean() - _FIRST_ACCEPTANCE
-    if isinstance(kernel, TrajectoryKernel):
-        # Each further swing of a trajectory is a local optimum, so start within the first.
-        change -= is_last * jnp.log(kernel.num_steps)
-    old = kernel.log_step_size
-    return replace(kernel, log_step_size=old + change.astype(old.dtype))
+def within_ends(moved: ParallelTempering, old: ParallelTempering) -> ParallelTempering:
+    """With the hottest temperature of ``old``, if the user chose that."""
+    if not old.keeps_ends or old.log_gaps is None or moved.log_gaps is None:
+        return moved
+    growth = jax.nn.logsumexp(moved.log_gaps) - jax.nn.logsumexp(old.log_gaps)
+    return replace(moved, log_gaps=moved.log_gaps - growth)
 
 
 def mean_log_step(kernel: EuclideanKernel, dimension: int) -> Any:

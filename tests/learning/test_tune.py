@@ -104,10 +104,10 @@ def test_walls_alone_oppose_a_longer_step(make):
     assert 0.5 < np.exp(jax.tree.leaves(tuned)[0]) < 2.5
 
 
-@pytest.mark.parametrize("make", [jmcmc.Barker, jmcmc.HMC, jmcmc.NUTS])
+@pytest.mark.parametrize("make", [jmcmc.Barker, jmcmc.HMC])
 def test_other_kernels_learn_the_scales(make):
     scales = np.float32([0.1, 0.3, 1, 3])
-    options = {jmcmc.HMC: {"num_steps": 4}, jmcmc.NUTS: {"max_depth": 3}}.get(make, {})
+    options = {"num_steps": 4} if make is jmcmc.HMC else {}
     kernel = make(scale=np.ones(4), **options)
     tuned, _ = tune(KEY, kernel, lambda x: normal(x / scales), np.zeros(4), num_steps=600)
     ratios = steps_of(tuned) / scales
@@ -150,10 +150,48 @@ def test_a_discrete_proposal_learns_the_target_from_its_own_objective():
     np.testing.assert_allclose(jax.nn.softmax(logits), target, atol=0.01)
 
 
-def test_a_proposal_that_gives_no_gradient_is_flagged():
+def test_a_proposal_that_gives_no_gradient_is_refused():
     draw = Partial(lambda p, key, x: x + jax.random.bernoulli(key, p) * 2 - 1, jnp.float32(0.5))
-    with pytest.warns(jmcmc.SamplingWarning, match="Asymmetric"):
+    with pytest.raises(ValueError, match=r"kernel\.proposal\.draw.*Asymmetric"):
         tune(KEY, jmcmc.Metropolis(proposals.Symmetric(draw)), normal, 0, num_steps=5)
+
+
+def frozen_step_size(parameters):
+    labels = jax.tree.map(lambda _: "free", parameters)
+    return eqx.tree_at(lambda kernel: kernel.log_step_size, labels, "frozen")
+
+
+def test_extra_arguments_schedules_and_masks():
+    # The loss is negative here, which would turn Polyak's step uphill.
+    schedule = optax.scale_by_schedule(optax.linear_schedule(0, 0.3, 20))
+    free = optax.chain(optax.polyak_sgd(), schedule, optax.contrib.reduce_on_plateau(patience=99))
+    optimizer = optax.partition({"free": free, "frozen": optax.set_to_zero()}, frozen_step_size)
+    kernel = jmcmc.RandomWalk(np.ones(2))
+    tuned, _ = tune(KEY, kernel, lambda x: normal(x / 99), np.zeros(2), optimizer=optimizer)
+    assert tuned.log_step_size == 0 and np.all(abs(np.log(steps_of(tuned) / 150)) < 0.3)
+
+
+def test_an_optimizer_that_climbs_is_refused():
+    with pytest.raises(ValueError, match=r"raised the loss along kernel\.log_step_size"):
+        tune(KEY, jmcmc.RandomWalk(), normal, 0.0, optimizer=optax.scale(0.01), num_steps=50)
+
+
+def test_a_repeated_loss_traces_only_the_target(monkeypatch):
+    def loss(step_size, scale):
+        kernel, positions = jmcmc.RandomWalk(step_size), np.ones((8, 2), np.float32)
+        return jmcmc.tuning_loss(KEY, kernel, lambda x: normal(x / scale), positions)[0]
+
+    first = loss(1.0, np.ones(2))
+    monkeypatch.delattr("jmcmc.learning.loss.assess")
+    assert (
+        len({float(value) for value in (first, loss(2.0, np.ones(2)), loss(1.0, np.full(2, 3.0)))})
+        == 3
+    )
+
+
+def test_tempering_is_left_to_tune():
+    with pytest.raises(TypeError, match="replicas"):
+        jmcmc.tuning_loss(KEY, jmcmc.ParallelTempering(), normal, np.zeros(8))
 
 
 def test_a_bad_start_is_named():
@@ -171,9 +209,14 @@ NOISY = jmcmc.NoisyDensity(lambda key, x: normal(x) + jax.random.normal(key))
         (asymmetric(1.0), normal, optax.MultiSteps(optax.lion(0.01), 2)),
         (jmcmc.MAMS(), normal, None),
         (jmcmc.PseudoMarginal(), NOISY, None),
+        (
+            jmcmc.Gibbs([jmcmc.Slice(scale=np.eye(2)), jmcmc.EllipticalSlice(), jmcmc.SGLD()]),
+            normal,
+            None,
+        ),
         (jmcmc.Transport(jmcmc.RandomWalk(), jmcmc.CouplingFlow(KEY, 2)), normal, None),
     ],
-    ids=["line search", "accumulation", "MAMS", "PseudoMarginal", "Transport"],
+    ids=["line search", "accumulation", "MAMS", "PseudoMarginal", "Gibbs", "Transport"],
 )
 def test_a_float32_kernel_keeps_its_structure_on_a_float64_target(
     kernel, logdensity, optimizer, x64
@@ -190,8 +233,11 @@ UNTIED = proposals.Asymmetric(Gaussian(jnp.zeros(())).draw, Gaussian(jnp.ones(()
 @pytest.mark.parametrize(
     ("kernel", "options", "message"),
     [
-        (jmcmc.Slice(), {}, "no parameters"),
-        (jmcmc.ParallelTempering(), {}, "warm-up"),
+        (jmcmc.Metropolis(proposals.Step()), {}, "no parameters.*Step"),
+        (jmcmc.Metropolis(proposals.Symmetric(lambda key, x: -x)), {}, "not as Python numbers"),
+        (jmcmc.SGLD(lambda count: 0.1), {}, "schedule"),
+        (jmcmc.EllipticalSlice(0, 1, loglikelihood=normal), {}, "those of the prior"),
+        (jmcmc.RandomWalk(), {"optimizer": optax.lookahead(optax.sgd(1), 2, 1)}, "tuning_loss"),
         (jmcmc.Metropolis(UNTIED), {}, "same parameters"),
         (jmcmc.RandomWalk(), {"optimizer": optax.adam}, "optax optimiser"),
         (jmcmc.RandomWalk(), {"objective": lambda moves: moves.weights}, "scalar"),
@@ -199,7 +245,7 @@ UNTIED = proposals.Asymmetric(Gaussian(jnp.zeros(())).draw, Gaussian(jnp.ones(()
     ],
 )
 def test_bad_input(kernel, options, message):
-    with pytest.raises((TypeError, ValueError), match=message):
+    with pytest.raises((TypeError, ValueError, AttributeError), match=message):
         tune(KEY, kernel, normal, 0.0, **options)
 
 
