@@ -252,6 +252,16 @@ def narrow_and_wide(rng):
     return Case(_two_modes_logdensity, 10, 1.5, np.sqrt(4.5**2 + 0.5), start=start)
 
 
+def _steps_logdensity(x):
+    return -x @ x / 2 + (x > 0).sum() / 2
+
+
+def steps(rng):
+    """The density jumps where any coordinate changes sign, which no step size can smooth."""
+    mean = np.tanh(0.25) * np.sqrt(2 / np.pi)
+    return Case(_steps_logdensity, 10, mean, np.sqrt(1 - mean**2))
+
+
 MUST_BE_RIGHT = (
     house_prices,
     mixed_units,
@@ -269,5 +279,6 @@ MUST_BE_RIGHT = (
     box,
     orthant,
     banana,
+    steps,
 )
 RIGHT_OR_FLAGGED = (funnel, centred_hierarchy, narrow_and_wide)

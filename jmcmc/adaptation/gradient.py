@@ -24,6 +24,9 @@ _LOG_ELASTIC_STEPS = math.log(32)
 # One step cannot make a quarter turn, and two that are longer than they need be overshoot it.
 _LOG_FEWEST_STEPS = math.log(2)
 _LOG_NEARLY_NORMAL_LENGTH = math.log(2.5)
+_SMALL_STEP = 0.15
+"""Times the usual step. Smooth targets, even curved ones, stay above twice this."""
+_LEAST_ACCEPTANCE = 0.25
 
 
 class Observation(NamedTuple):
@@ -78,7 +81,8 @@ class GradientAdaptation(Adaptation):
         )
 
     def nudge(self, kernel: Any, infos: PyTree, gain: AnyArray) -> Any:
-        surplus = acceptance_surplus(infos.acceptance_probability, self.target_acceptance)
+        target = jnp.where(infos.is_divergent, self.target_acceptance, self._affordable(kernel))
+        surplus = acceptance_surplus(infos.acceptance_probability, target)
         # Smaller steps do not avoid a wall; only shorter trajectories do. So walls count for less,
         # and over half of the trajectories may end beyond one.
         hit_wall = _hit_wall(infos)
@@ -97,6 +101,13 @@ class GradientAdaptation(Adaptation):
             log_step_size=kernel.log_step_size + change - excess,
             log_num_steps=jnp.where(is_elastic, compensated + excess, before),
         )
+
+    def _affordable(self, kernel: Any) -> AnyArray:
+        """The acceptance to aim at. No step avoids a jump or a rounding error in the density, so
+        a step that has fallen far below the whitened scale is allowed more rejections."""
+        shortfall = _SMALL_STEP * self.chart.dimension**-0.25 / kernel.step_size
+        rejection = (1 - self.target_acceptance) * jnp.maximum(shortfall, 1)
+        return jnp.maximum(1 - rejection, min(_LEAST_ACCEPTANCE, self.target_acceptance))
 
     def observe(self, state: PyTree, info: PyTree) -> Observation:
         return Observation(state.point.coordinates, state.point.gradient, _hit_wall(info))

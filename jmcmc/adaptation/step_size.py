@@ -5,9 +5,9 @@ from jaxtyping import Float
 from jmcmc.core.arrays import AnyArray
 
 
-def acceptance_surplus(acceptance: AnyArray, target: float) -> Float[AnyArray, "..."]:
+def acceptance_surplus(acceptance: AnyArray, target: AnyArray) -> Float[AnyArray, "..."]:
     """What to add to the log step size, per unit of gain.
 
     The scaling makes the slope of its mean near the target about the same for every target.
     """
-    return (acceptance - target) / min(target, 1 - target)
+    return (acceptance - target) / (0.5 - abs(target - 0.5))

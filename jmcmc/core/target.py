@@ -47,6 +47,11 @@ class Target(eqx.Module):
     def is_constrained(self) -> bool:
         return not all(isinstance(support, Real) for support in self.supports)
 
+    @property
+    def is_exact(self) -> bool:
+        """False if the density can only be estimated."""
+        return not (isinstance(self.logdensity, Estimated) and self.logdensity.exact is None)
+
     def contains(self, position: PyTree) -> Bool[Array, ""]:
         pairs = zip(self.supports, jax.tree.leaves(position), strict=True)
         return jnp.stack([jnp.all(support.contains(leaf)) for support, leaf in pairs]).all()

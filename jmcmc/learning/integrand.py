@@ -13,7 +13,6 @@ from jaxtyping import PyTree
 
 from jmcmc.core.arrays import is_floating
 from jmcmc.core.chart import Chart
-from jmcmc.core.estimated import Estimated
 from jmcmc.core.guard import refuse_derivative, sensitivity
 from jmcmc.core.inputs import require_callable
 from jmcmc.core.staging import Staged, stage
@@ -41,13 +40,9 @@ class Integrand(NamedTuple):
         return self.logdensity(position) + sum(log_jacobians), self.f(position)
 
     def logdensity(self, position: PyTree) -> Scalar:
-        if has_exact_density(self.target):
+        if self.target.is_exact:
             return self.target.logdensity(position)
         return refuse_derivative(jnp.zeros(()), sensitivity(self.target), _NO_EXACT_DENSITY)
-
-
-def has_exact_density(target: Target) -> bool:
-    return not (isinstance(target.logdensity, Estimated) and target.logdensity.exact is None)
 
 
 def _follow(support: Support, leaf: Array) -> tuple[Array, Any]:
@@ -137,3 +132,7 @@ class Continuous(NamedTuple):
 def coordinates_of(target: Target, draws: PyTree) -> Array:
     """Of the floating leaves of pooled draws."""
     return jax.vmap(lambda draw: Continuous(target, draw).coordinates())(draws)
+
+
+def has_exact_density(target: Target) -> bool:
+    return target.is_exact

@@ -17,7 +17,7 @@ from jaxtyping import PyTree
 from jmcmc.core.arrays import AnyArray, is_floating, is_traced
 from jmcmc.core.guard import NotDifferentiableError, sensitivity
 from jmcmc.core.lasting import LastingJvp
-from jmcmc.learning.integrand import Integrand, has_exact_density
+from jmcmc.learning.integrand import Integrand
 from jmcmc.learning.jumps import moving_jumps
 from jmcmc.learning.nudges import Mask
 from jmcmc.learning.walls import has_moving_wall
@@ -84,7 +84,7 @@ def _faults(
     """Whether each was found, by its message."""
     faults, order, target = {}, len(masks), integrand.target
     of_target = masks[-1][: len(jax.tree.leaves(target))]
-    if order == 1 and any(of_target) and has_exact_density(target):
+    if order == 1 and any(of_target) and target.is_exact:
         faults[_WALL] = has_moving_wall(target, draws, of_target)
     for name, is_found in moving_jumps(integrand, draws, masks, is_thorough).items():
         faults[(_JUMP if order == 1 else _KINK).format(name=name, order=order)] = is_found

@@ -48,13 +48,16 @@ class Health(NamedTuple):
     divergence_rate: AnyArray
     """Of transitions."""
     peak_acceptance: AnyArray
-    """Of a kernel that diverged: its acceptance where the density is highest, over its mean."""
+    """Of a kernel that diverged: its acceptance where the density is highest, over the usual."""
     num_stuck_chains: AnyArray
     """Zero if so many could have stood still by chance."""
     logdensity_rounding: AnyArray
     is_finite: AnyArray
     requirements: list[Requirement]
-    """The kernel's own, at the last draw."""
+    """The kernel's own, at the last draw, and any that the run adds."""
+
+    def requiring(self, *more: Requirement) -> "Health":
+        return self._replace(requirements=[*self.requirements, *more])
 
 
 class _Columns(NamedTuple):
@@ -130,7 +133,9 @@ def _peak_acceptance(info: Info, logdensity: AnyArray, stride: int) -> AnyArray:
     def ratio() -> AnyArray:
         acceptance = info.acceptance_probability[:, ::stride].reshape(logdensity.size, -1).mean(1)
         is_peak = logdensity.ravel() >= xp.quantile(logdensity, 1 - _PEAK_SHARE)
-        return ((acceptance * is_peak).sum() / is_peak.sum() / acceptance.mean()).astype(np.float32)
+        # Kernels that reject often, such as MALA, do so most at a healthy peak too.
+        usual = acceptance.mean() * xp.minimum(acceptance.mean() / 0.8, 1)
+        return ((acceptance * is_peak).sum() / is_peak.sum() / usual).astype(np.float32)
 
     return cond(info.is_divergent.any(), ratio, lambda: np.float32(1))
 

@@ -27,6 +27,7 @@ from jmcmc.core.arrays import (
 from jmcmc.sampling import checks, devices, health, meshes
 from jmcmc.sampling.checkpoint import Checkpoint
 from jmcmc.sampling.engine import FIRST_TRANSITION_COUNTER, Chains, Engine, Row, Started, call
+from jmcmc.sampling.holes import has_no_holes
 from jmcmc.sampling.job import Job, Plan
 from jmcmc.sampling.loop import Phase
 from jmcmc.sampling.progress import Pacer
@@ -171,10 +172,17 @@ def _draw(
     draws, moments, states = storage.draws, storage.stream and storage.stream.moments, chains.states
     if not is_eager:
         draws, moments, states = spoil((draws, moments, states), is_valid)
-    findings = judge(draws, bookmark, is_position=job.engine.record is None)
+    is_position = job.engine.record is None
+    visited = draws.values if is_position else jax.tree.map(_as_one_draw, states.position)
+    findings = judge(draws, bookmark, is_position)
+    findings = findings.requiring(has_no_holes(job.target, visited, draws.infos))
     ok = is_valid & checks.is_healthy(findings)
     bookmark = bookmark._replace(counter=bookmark.counter + length)
     return Outcome(draws, moments, chains.kernel, states, bookmark, report, findings, ok)
+
+
+def _as_one_draw(leaf: AnyArray) -> AnyArray:
+    return to_host(leaf)[:, None]
 
 
 def judge(draws: Row, bookmark: Bookmark, is_position: bool) -> health.Health:

@@ -137,6 +137,7 @@ def resume(
     With the same target, they are the draws that an unbroken run would have made. With new data,
     the chains follow the new target from where they stand.
 
+    >>> samples = jmcmc.sample(jax.random.key(0), lambda x: -x @ x / 2, jnp.zeros(3))
     >>> more = jmcmc.resume(lambda x: -x @ x / 2, samples, num_draws=500)
     """
     if not isinstance(samples, Samples):

@@ -92,8 +92,7 @@ def sample_until(
     outcome = samples.guarded.contents
     if total == max_draws and (growth := _shortfall(samples.draws, min_ess, max_mcse)) > 1:
         message = f"The goal needs about {growth:.2g} times as many draws as max_draws allows."
-        requirements = [*outcome.health.requirements, Requirement(np.False_, message)]
-        outcome = _judged(outcome, outcome.health._replace(requirements=requirements))
+        outcome = _judged(outcome, outcome.health.requiring(Requirement(np.False_, message)))
     return checked(outcome, samples.settings, samples.guarded.token)
 
 
@@ -113,6 +112,7 @@ def _joined(parts: list[Samples]) -> Samples:
     rows = to_host([outcome.draws for outcome in outcomes])
     draws = jax.tree.map(lambda *leaves: np.concatenate(leaves, 1), *rows)
     findings = judge(draws, outcomes[-1].bookmark, is_position=last.settings.recorder() is None)
+    findings = findings._replace(requirements=outcomes[-1].health.requirements)
     joined = _judged(outcomes[-1]._replace(draws=jax.device_put(draws)), findings)
     return Samples(last.guarded.holding(joined), last.settings)
 

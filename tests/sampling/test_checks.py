@@ -100,3 +100,14 @@ def test_an_improper_target_is_flagged():
 def test_nan_from_record_is_flagged():
     with pytest.warns(jmcmc.SamplingWarning, match="NaN"):
         jmcmc.sample(KEY, normal, START, record=jnp.log)
+
+
+@pytest.mark.parametrize("record", [None, jnp.sum])
+def test_a_density_riddled_with_nan_is_flagged(record):
+    def riddled(x):
+        is_hole = jax.lax.bitcast_convert_type(x[0], np.int32) % 3 == 0
+        return jnp.where(is_hole, np.nan, -x @ x / 2)
+
+    options = {"kernel": jmcmc.RandomWalk(), "thin": 16, "record": record}
+    with pytest.warns(jmcmc.SamplingWarning, match="within rounding error"):
+        jmcmc.sample(jax.random.key(0), riddled, np.float32([0.5 + 2**-24, 0]), **options)
