@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,7 +15,7 @@ from jaxtyping import PyTree
 from jmcmc.core.arrays import cast_like
 from jmcmc.core.chart import Chart
 from jmcmc.core.code import Function
-from jmcmc.core.inputs import require_callable
+from jmcmc.core.inputs import as_float_array, is_number_list, require_callable
 from jmcmc.core.support import is_support
 from jmcmc.core.target import LogDensity, Scalar, Target, as_target
 from jmcmc.interop.optional import require
@@ -31,15 +32,36 @@ def from_blackjax(algorithm: Callable[..., Any], /, **parameters: Any) -> Kernel
     The parameters are used as given: warm-up runs the chains, but tunes nothing. With ``support``,
     the algorithm sees a position of the same structure in unconstrained coordinates.
 
+    >>> import blackjax
     >>> kernel = from_blackjax(blackjax.nuts, step_size=0.5, inverse_mass_matrix=jnp.ones(3))
     """
-    if isinstance(algorithm, require("blackjax").SamplingAlgorithm):
+    blackjax = require("blackjax")
+    if isinstance(algorithm, blackjax.SamplingAlgorithm):
         raise TypeError(
             "algorithm is already bound to a log density, but the kernel must follow the one that "
             "it is run on. Write from_blackjax(blackjax.mala, step_size=0.1), for example."
         )
     require_callable("algorithm", algorithm, "such as blackjax.nuts")
-    return BlackJAXKernel(Function(partial(algorithm, **parameters)))
+    arrays, settings = {}, {}
+    for name, value in parameters.items():
+        if is_number_list(value) or eqx.is_inexact_array(value):
+            arrays[name] = as_float_array(name, value)
+        else:
+            settings[name] = value
+    names = [name for name, value in vars(blackjax).items() if value is algorithm]
+    if names and all(isinstance(value, int | float | str | None) for value in settings.values()):
+        return BlackJAXKernel(_Shipped(names[0], tuple(settings.items())), arrays)
+    return BlackJAXKernel(Function(partial(algorithm, **settings)), arrays)
+
+
+class _Shipped(eqx.Module):
+    """One of BlackJAX's own algorithms. It holds no user's code, so it is traced only once."""
+
+    name: str = eqx.field(static=True)
+    settings: tuple[tuple[str, Any], ...] = eqx.field(static=True)
+
+    def __call__(self, logdensity: LogDensity, **arrays: Array) -> Any:
+        return getattr(require("blackjax"), self.name)(logdensity, **dict(self.settings), **arrays)
 
 
 class BlackJAXState(NamedTuple):
@@ -84,11 +106,13 @@ class _Unconstrained(NamedTuple):
 class BlackJAXKernel(Kernel):
     """See ``from_blackjax``."""
 
-    build: Function
+    algorithm: _Shipped | Function
+    arrays: dict[str, Array]
+    is_tunable: ClassVar[bool] = False
 
     def init(self, key: Array, logdensity: LogDensity, position: PyTree) -> BlackJAXState:
         space = _Unconstrained.of(logdensity, position)
-        inner = self.build(space.logdensity).init(space.free(position), key)
+        inner = self.algorithm(space.logdensity, **self.arrays).init(space.free(position), key)
         is_plain = hasattr(inner, "position") and hasattr(inner, "logdensity")
         if not is_plain or type(inner).__name__ in _OTHER_TARGETS:
             raise TypeError(
@@ -108,7 +132,7 @@ class BlackJAXKernel(Kernel):
         self, key: Array, logdensity: LogDensity, state: BlackJAXState
     ) -> tuple[BlackJAXState, Info]:
         space = _Unconstrained.of(logdensity, state.position)
-        inner, reported = self.build(space.logdensity).step(key, state.inner)
+        inner, reported = self.algorithm(space.logdensity, **self.arrays).step(key, state.inner)
         has_moved = jnp.any(
             ravel_pytree(inner.position)[0] != ravel_pytree(state.inner.position)[0]
         )

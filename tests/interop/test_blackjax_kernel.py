@@ -47,6 +47,62 @@ def test_a_kernel_with_momentum_keeps_it_inside_gibbs():
     assert_mean(np.stack([x, x**2, x * y, y**2], -1), [0, 1, 0.5, 1])
 
 
+def normal(x):
+    return -x @ x / 2
+
+
+def test_an_algorithm_is_traced_once_and_follows_new_arrays(monkeypatch):
+    builds, build = [], blackjax.hmc.differentiable
+
+    def counted(*args, **kwargs):
+        builds.append(None)
+        return build(*args, **kwargs)
+
+    def run(variances):
+        kernel = from_blackjax(
+            blackjax.hmc, step_size=0.5, inverse_mass_matrix=variances, num_integration_steps=3
+        )
+        return jmcmc.sample(KEY, normal, np.zeros(2), kernel=kernel)
+
+    monkeypatch.setattr(blackjax.hmc, "differentiable", counted)
+    fine, count = run([1, 1]), len(builds)
+    coarse = run(np.full(2, 2.0))
+    assert len(builds) == count > 0
+    assert coarse.info.acceptance_probability.mean() < fine.info.acceptance_probability.mean()
+
+
+def test_data_that_a_parameter_closes_over_is_not_stale():
+    scale = np.ones(2, np.float32)
+    kernel = from_blackjax(
+        blackjax.rmh, proposal_generator=lambda key, x: x + scale * jax.random.normal(key, (2,))
+    )
+
+    def acceptance():
+        samples = jmcmc.sample(KEY, normal, np.zeros(2), kernel=kernel, num_draws=4000)
+        return samples.info.acceptance_probability.mean()
+
+    for size in (1, 2):
+        scale = np.full(2, size, np.float32)
+        # Exact for a random walk on a normal in two dimensions.
+        assert abs(acceptance() - (1 - size / np.hypot(size, 2))) < 0.03
+
+
+def test_a_checkpoint_tells_parameters_apart(tmp_path):
+    def run(step_size):
+        kernel = from_blackjax(blackjax.mala, step_size=step_size)
+        jmcmc.sample(KEY, normal, np.zeros(2), kernel=kernel, checkpoint=tmp_path / "run.npz")
+
+    run(0.7)
+    with pytest.raises(ValueError, match=r"0\.7"):
+        run(0.6)
+
+
+def test_tune_leaves_its_raw_parameters_alone():
+    kernel = from_blackjax(blackjax.mala, step_size=np.float32(0.5))
+    with pytest.raises(ValueError, match="no parameters"):
+        jmcmc.tune(KEY, kernel, normal, np.zeros(2))
+
+
 @pytest.mark.parametrize(
     "kernel",
     [
