@@ -13,10 +13,10 @@ def timed(function, *args, **kwargs):
     return result, time.perf_counter() - start
 
 
-def first_and_repeated(function, *args, repeats=5, budget=1.0):
+def first_and_repeated(function, *args, repeats=5, budget=1.0, at_least=1):
     """Seconds for the first call, and the median of later ones, stopping after ``budget``."""
     first = timed(function, *args)[1]
-    later = [timed(function, *args)[1]]
+    later = [timed(function, *args)[1] for _ in range(at_least)]
     while len(later) < repeats and sum(later) < budget:
         later.append(timed(function, *args)[1])
     return first, statistics.median(later)

@@ -6,6 +6,7 @@ A page's ``python`` blocks run in order, in one namespace. A ``py`` block is a w
 
 import doctest
 import importlib
+import inspect
 import pkgutil
 import re
 import subprocess
@@ -19,6 +20,7 @@ import pytest
 
 import jmcmc
 from docs import build_reference
+from jmcmc.kernels.proposals import Proposal
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -101,6 +103,21 @@ def test_the_readme_lists_every_page():
 def test_the_reference_is_current():
     is_current = build_reference.PAGE.read_text(encoding="utf-8") == build_reference.reference()
     assert is_current, "Run python -m docs.build_reference."
+
+
+def public_names(module):
+    """Of the functions, kernels, proposals and supports."""
+    for name in module.__all__:
+        value = getattr(module, name)
+        if inspect.ismodule(value):
+            yield from public_names(value)
+        elif not inspect.isclass(value) or {jmcmc.Kernel, Proposal} & set(value.__mro__[1:]):
+            yield name
+
+
+def test_the_timing_command_leaves_out_no_public_name():
+    cases = "".join(path.read_text("utf-8") for path in ROOT.glob("benchmarks/interfaces/*.py"))
+    assert set(public_names(jmcmc)) - set(re.findall(r"(?<!by_hand)\.(\w+)", cases)) == set()
 
 
 def test_importing_leaves_heavy_packages_alone():

@@ -1,0 +1,1 @@
+"""Every public function, timed in every way that it can be called. See ``__main__``."""
