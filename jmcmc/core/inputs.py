@@ -43,10 +43,12 @@ def as_count(name: str, value: Any, minimum: int = 1) -> int:
 
 def as_array(name: str, value: Any) -> AnyArray:
     """A JAX array as it is, and anything else as a NumPy array of a dtype that JAX keeps."""
+    if is_traced(value):
+        array = jax.numpy.asarray(value)
+        # Under an eager derivative, a Python number would come back out of its tracer as one.
+        return jax.lax.convert_element_type(array, array.dtype) if array.weak_type else array
     if isinstance(value, jax.Array):
         return value
-    if is_traced(value):
-        return jax.numpy.asarray(value)
     array = _as_numpy(name, value)
     kept = array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)
     if array.dtype.kind in "iu" and kept is not array and (kept != array).any():
@@ -80,8 +82,14 @@ def is_number_list(value: Any) -> bool:
     return (
         isinstance(value, list)
         and len(value) > 0
-        and all(isinstance(item, numbers.Real) or is_number_list(item) for item in value)
+        and all(_is_number(item) or is_number_list(item) for item in value)
     )
+
+
+def _is_number(value: Any) -> bool:
+    """Passed through ``jit`` or ``grad``, a Python number becomes a weakly typed scalar."""
+    is_weak_scalar = isinstance(value, jax.Array) and not value.shape and value.weak_type
+    return is_weak_scalar or isinstance(value, numbers.Real)
 
 
 def as_array_tree(name: str, tree: PyTree) -> PyTree:

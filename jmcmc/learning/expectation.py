@@ -64,7 +64,7 @@ def expectation(
         f: Maps a position to a pytree of numbers or booleans.
         control_variates: Subtract Stein control variates, which can cut the variance tenfold on
             a smooth target. If they fail their checks they are left out, and ``ok`` is false.
-        sample_options: Any other argument of ``sample`` but ``record``.
+        sample_options: Any other argument of ``sample`` but ``record`` and ``store_draws``.
 
     >>> def second_moment(scale):
     ...     logdensity = lambda x: -((x / scale) ** 2) / 2
@@ -72,10 +72,10 @@ def expectation(
     >>> slope = jax.grad(second_moment)(1.5)  # About 3.
     """
     require_callable("f", f, "f(position)")
-    if sample_options.get("record") is not None:
+    if sample_options.get("record") is not None or not sample_options.get("store_draws", True):
         raise ValueError(
-            "expectation cannot take record, because its derivatives need the positions. "
-            "Return what you want averaged from f."
+            "expectation cannot take record or store_draws=False, because its derivatives need "
+            "the positions. Return what you want averaged from f."
         )
     samples = sample(
         key, logdensity, initial_position, args=args, support=support, **sample_options
@@ -148,6 +148,8 @@ def differentiate(function: Callable[..., Expectation]) -> Callable[..., Expecta
                 )
             return (estimate.value, estimate.errors), estimate
 
+        if not all(jnp.result_type(leaf).kind in "fV" for leaf in jax.tree.leaves(parameters)):
+            raise TypeError("Derivatives are in floats, so write 1.0, not 1, for each parameter.")
         outputs, _ = eqx.filter_eval_shape(parts, parameters)
         jacobian = jax.jacfwd if _size(parameters) <= _size(outputs) else jax.jacrev
         (value, errors), estimate = jacobian(parts, has_aux=True)(parameters)

@@ -14,7 +14,6 @@ from jaxtyping import PyTree
 from jmcmc.core.arrays import is_floating
 from jmcmc.core.chart import Chart
 from jmcmc.core.guard import refuse_derivative, sensitivity
-from jmcmc.core.inputs import require_callable
 from jmcmc.core.staging import Staged, stage
 from jmcmc.core.support import Support
 from jmcmc.core.target import Scalar, Target, stage_target
@@ -62,14 +61,21 @@ def stage_integrand(
     support: PyTree,
 ) -> Integrand:
     """Trace and check both functions. Only the position's shapes are read."""
-    require_callable("f", f, "f(position)")
 
     def as_float(leaf: Any) -> Array:
         if not eqx.is_array_like(leaf) or np.iscomplexobj(leaf):
             raise TypeError(f"f must return real numbers, but it returned {leaf!r:.80}.")
         return jnp.asarray(leaf, jnp.promote_types(jnp.result_type(leaf, float), np.float32))
 
-    staged = stage(lambda x: jax.tree.map(as_float, f(x)), position, differentiable=True)
+    def checked(position: PyTree) -> PyTree:
+        try:
+            values = f(position)
+        except TypeError as error:
+            error.add_note("jmcmc calls f(position), without args. Close over anything else.")
+            raise
+        return jax.tree.map(as_float, values)
+
+    staged = stage(checked, position, differentiable=True)
     if not jax.tree.leaves(staged.output):
         raise TypeError(f"f must return real numbers, but it returned {staged.output!r}.")
     return Integrand(stage_target(logdensity, position, args, support), staged)

@@ -92,3 +92,10 @@ def test_large_integers_are_never_wrapped():
     assert as_float_array("upper", 5_000_000_000) == 5e9
     with pytest.raises(ValueError, match="does not fit in int32"):
         as_array("counts", [1, 5_000_000_000])
+
+
+def test_a_list_of_numbers_is_one_array_under_tracing_too():
+    position = {"numbers": [1.0, 2.0], "arrays": [np.zeros(()), np.zeros(2)]}
+    traced = jax.jit(lambda tree: as_array_tree("position", tree))(position)
+    assert jax.tree.structure(traced) == jax.tree.structure(as_array_tree("position", position))
+    np.testing.assert_array_equal(traced["numbers"], [1, 2])
