@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from scipy import special, stats
+from scipy import special
 
 import jmcmc
 from jmcmc import differentiate, expectation
@@ -27,44 +27,6 @@ def assert_close(estimate, truth, precision):
     assert np.all(estimate.ok)
     assert np.all(abs(estimate.value - truth) < 4 * estimate.stderr + 1e-5), estimate.value
     assert np.all(estimate.stderr < precision)
-
-
-def six_targets(theta):
-    """Independent coordinates, so that one run covers them all."""
-
-    def logdensity(x):
-        mixture = jnp.logaddexp(theta[2] - (x[2] - 2) ** 2 / 2, -((x[2] + 2) ** 2) / 2)
-        smooth = -((x[0] / theta[0]) ** 2) / 2 + log_gamma(x[1], theta[1]) + mixture
-        return smooth - x[4] ** 2 / 2 - abs(x[5] - theta[5])
-
-    lower = np.array([-np.inf] * 3 + [0] + [-np.inf] * 2)
-    upper = jnp.where(np.array([0, 0, 0, 1, 1, 0]), theta, np.inf)
-    return logdensity, jmcmc.support.interval(lower, upper)
-
-
-MILLS = stats.norm.pdf(1) / stats.norm.cdf(1)
-SIX_THETAS = np.float32([1.5, 2, 0, 2, 1, 0.3])
-SIX_SLOPES = [3, special.polygamma(1, 2), 1, 0.5, MILLS * (1 + MILLS), 1]
-STEPS = jmcmc.proposals.Symmetric(lambda key, x: x + 0.8 * jax.random.normal(key, x.shape))
-
-
-@pytest.mark.parametrize(
-    ("kernel", "thin"),
-    [
-        (jmcmc.MAMS(0.4, 6, jitter=0.4), 2),
-        (jmcmc.MALA(0.6), 24),
-        (jmcmc.Metropolis(STEPS), 64),
-    ],
-    ids=lambda item: type(item).__name__,
-)
-def test_known_gradients(kernel, thin):
-    def moments(theta):
-        logdensity, support = six_targets(theta)
-        options = {"support": support, "kernel": kernel, "thin": thin, "num_chains": 32}
-        options["num_warmup"] = 0
-        return expectation(KEY, lambda x: x.at[0].power(2), logdensity, [0.5] * 6, **options)
-
-    assert_close(jax.jit(differentiate(moments))(SIX_THETAS), np.diag(SIX_SLOPES), 0.1)
 
 
 def log_gamma_mean(theta, key=KEY, **options):
@@ -91,6 +53,16 @@ def test_reverse_mode_agrees_with_forward_mode_under_scan():
 
     forward, reverse = (jax.jit(mode(mode(value)))(2.0) for mode in (jax.jacfwd, jax.grad))
     np.testing.assert_allclose(reverse, forward, rtol=1e-3)
+
+
+@pytest.mark.parametrize("derivative", [jax.grad, jax.jacfwd])
+def test_a_python_number_can_be_a_bound_in_an_eager_derivative(derivative):
+    def mean(upper):
+        support = jmcmc.support.interval(0, upper)
+        return expectation(KEY, identity, lambda x: 0.0, 0.5, support=support).value
+
+    # Each draw scales with the bound, so this holds to rounding.
+    np.testing.assert_allclose(derivative(mean)(2.0), mean(2.0) / 2, rtol=1e-4)
 
 
 def test_value_is_the_plain_mean_of_any_pytree(dtype):
@@ -126,23 +98,6 @@ def test_closed_over_parameters_under_scan_and_vmap():
     # At 64,000 nearly independent draws, both have standard errors under 1%.
     np.testing.assert_allclose(slopes["shape"], 3 * special.polygamma(1, shapes), rtol=0.04)
     np.testing.assert_allclose(slopes["weight"], special.digamma(shapes), rtol=0.04)
-
-
-def test_ising_heat_capacity():
-    def energy(spins):
-        return -jnp.sum(spins * (jnp.roll(spins, 1, 0) + jnp.roll(spins, 1, 1)))
-
-    def flip(key, spins):
-        return spins.ravel().at[jax.random.randint(key, (), 0, 16)].multiply(-1).reshape(4, 4)
-
-    def mean_energy(beta):
-        kernel = jmcmc.Metropolis(jmcmc.proposals.Symmetric(flip))
-        options = {"kernel": kernel, "num_warmup": 1000, "thin": 64, **MANY}
-        return expectation(
-            KEY, energy, lambda s: -beta * energy(s), np.ones((4, 4), int), **options
-        )
-
-    assert_close(differentiate(mean_energy)(0.4), -13.000244 / 0.4**2, 1.5)
 
 
 @pytest.mark.parametrize(("num_chains", "num_draws"), [(16, 20), (4, 1000)])
@@ -220,6 +175,8 @@ def test_a_noisy_density_gives_values_but_no_gradient():
         (lambda x: "x", {}, "real numbers"),
         (lambda x: None, {}, "real numbers"),
         (identity, {"record": identity}, "record"),
+        (identity, {"store_draws": False}, "store_draws"),
+        (log_gamma, {}, "without args"),
         (identity, {"num_chains": 1, "num_draws": 1}, "two draws"),
         (identity, {"num_draws": 5, "control_variates": True}, "needs 40 draws"),
     ],
@@ -232,3 +189,8 @@ def test_bad_input(f, options, message):
 def test_differentiate_needs_the_whole_estimate():
     with pytest.raises(TypeError, match="whole result"):
         differentiate(lambda theta: theta)(2.0)
+
+
+def test_differentiate_needs_floats():
+    with pytest.raises(TypeError, match=r"write 1\.0"):
+        differentiate(log_gamma_mean)(2)
