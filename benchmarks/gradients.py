@@ -115,7 +115,14 @@ def cost_rows():
     def logistic(x, temperature):
         return temperature * jax.nn.log_sigmoid(features @ x).sum() - x @ x / 2
 
-    for name, logdensity in [("Log-gamma", log_gamma), ("Logistic, 1,000 rows", logistic)]:
+    def leaky_network(x, bias):  # Its comparisons set off the search for jumps.
+        return -jax.nn.leaky_relu(features[:64] @ x + bias).mean() - x @ x / 2
+
+    for name, logdensity in [
+        ("Log-gamma", log_gamma),
+        ("Logistic, 1,000 rows", logistic),
+        ("Leaky ReLU network", leaky_network),
+    ]:
 
         def value(theta, logdensity=logdensity):
             options = {"args": (theta,), "progress": False}
