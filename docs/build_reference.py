@@ -32,7 +32,7 @@ def markdown(docstring):
     text = re.sub(r"^(Args|Returns|Raises|Attributes):\n", r"\1:\n\n", text, flags=re.MULTILINE)
     text = re.sub(r"^    (\*{0,2}\w[\w, ]*): ", r"- `\1`: ", text, flags=re.MULTILINE)
     text = re.sub(r"^ {4,}", "  ", text, flags=re.MULTILINE)
-    return re.sub(r"(^(>>>|\.\.\.).*\n?)+", r"```pycon\n\g<0>\n```\n", text, flags=re.MULTILINE)
+    return re.sub(r"^>>>.*(\n.+)*", r"```pycon\n\g<0>\n```", text, flags=re.MULTILINE)
 
 
 def members(cls):
@@ -58,7 +58,7 @@ def entry(name, value):
     else:
         call, details = signature(value) if callable(value) else "", ""
     parts = [f"### {name}", call and f"`{name}{call}`", markdown(value.__doc__), details]
-    return "\n\n".join(part.strip() for part in parts if part).replace("\n\n```\n", "\n```\n")
+    return "\n\n".join(part.strip() for part in parts if part)
 
 
 def sections(title, module):
