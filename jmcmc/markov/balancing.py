@@ -11,8 +11,8 @@ import numpy as np
 from jax import Array, lax
 
 from jmcmc.core.arrays import replace
-from jmcmc.markov import graph, linear
-from jmcmc.markov.chain import Chain, PerEdge, PerState, SparseChain
+from jmcmc.markov import dense, graph, linear
+from jmcmc.markov.chain import Chain, Mask, PerEdge, PerState, SparseChain
 
 _MAX_STEPS = 200
 
@@ -28,7 +28,7 @@ def log_scale(chain: Chain) -> PerState:
         rates = jnp.exp(log_rates - chain.differences(scale))
         is_root = root == chain.states
         surplus = jnp.where(is_root, 0, chain.sum_in(rates) - chain.sum_out(rates))
-        step = linear.solver_of(_undirected(chain, rates), is_root).potential(surplus)
+        step = _undirected_potential(chain, rates, is_root, surplus)
         # Damped by the fastest growth of any rate, a step always lowers a sum of exponentials.
         growth = jnp.where(rates > 0, -chain.differences(step), 0).max(initial=1e-6)
         step = jnp.where(jnp.isfinite(step).all(), step * jnp.log1p(growth) / growth, 0)
@@ -48,22 +48,23 @@ def rescaled(matrix: Array, log_scale: PerState) -> Array:
     return matrix * jnp.exp(jnp.minimum(log_scale[:, None] - log_scale, most))
 
 
-def _undirected(chain: Chain, rates: PerEdge) -> Chain:
+def _undirected_potential(
+    chain: Chain, rates: PerEdge, is_root: Mask, source: PerState
+) -> PerState:
     if not isinstance(chain, SparseChain):
-        return replace(chain, values=rates + rates.T)
+        return dense.potential_without_tiles(rates + rates.T, is_root, source)
     rows, cols = jnp.append(chain.rows, chain.cols), jnp.append(chain.cols, chain.rows)
-    return replace(chain, rows=rows, cols=cols, values=jnp.tile(rates, 2))
+    both_ways = replace(chain, rows=rows, cols=cols, values=jnp.tile(rates, 2))
+    return linear.solver_of(both_ways, is_root).potential(source)
 
 
 def _aligned(chain: Chain, scale: PerState, root: graph.Labels, is_between: PerEdge) -> PerState:
     """Shift whole classes until no rate from one to another is magnified."""
     entered = jnp.broadcast_to(chain.at_target(root), is_between.shape).ravel()
 
-    def shortfall(scale: PerState) -> PerState:
-        excess = jnp.where(is_between, -chain.differences(scale), 0).ravel()
-        return jnp.maximum(jax.ops.segment_max(excess, entered, len(root)), 0)[root]
-
     def shift(carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        return carry[0] + carry[1], shortfall(carry[0] + carry[1])
+        excess = jnp.where(is_between, -chain.differences(carry[0]), 0).ravel()
+        shortfall = jnp.maximum(jax.ops.segment_max(excess, entered, len(root)), 0)
+        return carry[0] + shortfall[root], shortfall.max() > 1
 
-    return lax.while_loop(lambda carry: carry[1].max() > 1, shift, (scale, shortfall(scale)))[0]
+    return lax.while_loop(lambda carry: carry[1], shift, (scale, jnp.bool(True)))[0]

@@ -104,6 +104,13 @@ def solver_of(chain: Chain, is_stopped: Mask) -> DenseSolver:
     return (_SmallSolver if chain.num_states <= _SMALL else _factors)(chain.values, is_stopped)
 
 
+def potential_without_tiles(values: Square, is_stopped: Mask, source: PerState) -> PerState:
+    """Unchecked and slow on many states, but quick to compile: for a branch that is rarely run."""
+    factor = gth.leaf(jnp.where(is_stopped[:, None], 0, values), jnp.zeros_like(source))
+    factor = jnp.where(is_stopped[:, None], 0, factor)
+    return _upper(factor, _lower(factor, source))
+
+
 def stationary(chain: Chain) -> PerState:
     """The stationary distribution of a chain, which is checked here. NaN if there are several."""
     mass, is_exact, is_valid = attempt(chain)

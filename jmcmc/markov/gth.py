@@ -53,8 +53,8 @@ def _plan(size: int) -> tuple[tuple[int, ...], int]:
         return (), size
     outer = 1 if size <= 10 * LEAF_SIZE else min(8, -(-size // (3 * LEAF_SIZE)))
     inner = min(10, -(-size // (outer * LEAF_SIZE)))
-    leaf = -(-size // (outer * inner))
-    return ((leaf,) if outer == 1 else (inner * leaf, leaf)), outer * inner * leaf
+    least = -(-size // (outer * inner))
+    return ((least,) if outer == 1 else (inner * least, least)), outer * inner * least
 
 
 def _eliminate_one_by_one(weights: Square, leak: Vector) -> tuple[Square, Square, Vector]:
@@ -87,7 +87,8 @@ def _eliminate_one_by_one(weights: Square, leak: Vector) -> tuple[Square, Square
 
 
 @partial(batch_last, max_size=LEAF_SIZE)
-def _leaf(weights: Square, leak: Vector) -> Square:
+def leaf(weights: Square, leak: Vector) -> Square:
+    """The factor of one tile, whose states also have the exits ``leak``."""
     jumps, rates, pivots = _eliminate_one_by_one(weights, leak)
     is_diagonal = index_like(pivots)[:, None] == index_like(pivots)
     return jnp.where(is_diagonal, pivots[:, None], jumps + rates)
@@ -96,7 +97,7 @@ def _leaf(weights: Square, leak: Vector) -> Square:
 def _eliminate(weights: Square, leak: Vector, tile_sizes: tuple[int, ...]) -> Square:
     """Crout order over tiles. Dynamic loop bounds give one trace per level and waste no work."""
     if not tile_sizes:
-        return _leaf(weights, leak)
+        return leaf(weights, leak)
     size, width = len(weights), tile_sizes[0]
     count = size // width
     solve = lax.linalg.triangular_solve

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,8 @@ from jmcmc.markov.dense import DenseSolver
 from jmcmc.markov.deviation import deviation_matrix
 from jmcmc.markov.equilibrium import attached, equilibrium
 from jmcmc.markov.sparse.bridge import on_host
+
+T = TypeVar("T")
 
 Mode = tuple[Array, Array, Array]
 """An eigenvalue, its left eigenvector and its right one, all complex."""
@@ -62,23 +64,28 @@ def _dense_gap(chain: Chain) -> Array:
 
     # In this basis a generator is nearest to symmetric, if the mass is known and nowhere 0.
     by_mass = jnp.log(jnp.where(mass > 0, mass, jnp.where(mass > 0, mass, 1).min())) / 2
-    log_scale, mode = _either(
-        is_reversible,
-        lambda: (log_weights / 2, _symmetric_mode(known, slowest)),
-        lambda: _conditioned_mode(fixed, known, by_mass, slowest),
-    )
+
+    def symmetric() -> tuple[PerState, Mode]:
+        return log_weights / 2, _symmetric_mode(known, slowest)
+
+    general = partial(_conditioned_mode, fixed, known, by_mass, slowest)
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(symmetric))
+    log_scale, mode = _instead(~is_reversible, general, _instead(is_reversible, symmetric, blank))
     eigenvalue = _eigenvalue(balancing.rescaled(generator, log_scale), mode)
 
     # An eigenvalue of Q is known only to a rounding of the largest. A tiny one is the reciprocal
     # of the largest eigenvalue of the deviation matrix, which GTH gives in full.
     def from_inverse() -> Array:
         inverse = balancing.rescaled(deviation_matrix(chain, attached(chain, balance)), by_mass)
-        mode = _general_mode(lax.stop_gradient(inverse), lambda values: abs(values).argmax())
-        return -1 / _eigenvalue(inverse, mode)
+        top = _general_mode(lax.stop_gradient(inverse), lambda values: abs(values).argmax())
+        # A slow drift is the exception: it can leave the inverse the more sensitive of the two.
+        is_better = _overlap(top) * abs(top[0] * known).max() > _overlap(mode)
+        is_better &= ~_is_defective(top) | _is_defective(mode)
+        return jnp.where(is_better, -1 / _eigenvalue(inverse, top), eigenvalue)
 
     is_tiny = abs(mode[0]) <= np.sqrt(limits.eps) * lax.stop_gradient(exits).max()
     is_split = is_tiny & ~(solver.is_sound & jnp.isfinite(mass).all())
-    eigenvalue = _either(is_tiny & ~is_split, from_inverse, lambda: eigenvalue)
+    eigenvalue = _instead(is_tiny & ~is_split, from_inverse, eigenvalue)
     gap = chain.gap_of(eigenvalue)
     is_noise = is_split | (gap < 8 * limits.eps * abs(eigenvalue))
     is_scattered = _is_scattered(fixed, balancing.rescaled(known, log_scale), mode, slowest)
@@ -91,26 +98,29 @@ def _is_scattered(chain: Chain, generator: Array, mode: Mode, choose: Callable) 
     eps, gap = np.finfo(chain.dtype).eps, chain.gap_of(mode[0])
 
     def moves() -> Array:
-        """A poor overlap is harmless if the eigenvalue is isolated by zeros, or not defective."""
-        noise = jnp.sin(jnp.arange(generator.size, dtype=chain.dtype) ** 2)
-        shaken = generator * (1 + eps**0.75 * noise.reshape(generator.shape))
-        return abs(chain.gap_of(_general_mode(shaken, choose)[0]) - gap) > gap / 100
+        """A poor overlap is harmless if the eigenvalue is isolated by zeros, or only repeated."""
+        noise = jnp.arange(generator.size).reshape(generator.shape) ** 2 % 101 / 50 - 1
+        values = jnp.linalg.eigvals(generator * (1 + eps**0.75 * noise.astype(chain.dtype)))
+        return abs(chain.gap_of(values[choose(values)]) - gap) > gap / 100
 
-    # A block of two, where an optimiser tends to settle, has an overlap of √eps and is let pass.
-    return _either(_overlap(mode) < eps**0.6, moves, lambda: jnp.bool(False))
+    return _instead(_is_defective(mode), moves, jnp.bool(False))
 
 
 def _overlap(mode: Mode) -> Array:
     """Rounding moves an eigenvalue by 1 over this."""
-    return abs(matmul(mode[1], mode[2]))
+    return abs((mode[1] * mode[2]).sum())
 
 
-def _either(condition: Array, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
-    """``lax.cond``, which under ``vmap`` still skips a branch that no member takes."""
-    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(if_false))
-    first = lax.cond(any_in_batch(condition), if_true, lambda: blank)
-    second = lax.cond(any_in_batch(~condition), if_false, lambda: blank)
-    return select(condition, first, second)
+def _is_defective(mode: Mode) -> Array:
+    """A Jordan block of two, where optimisers tend to settle, has an overlap of √eps and passes."""
+    return _overlap(mode) < np.finfo(mode[0].dtype).eps ** 0.6
+
+
+def _instead(condition: Array, compute: Callable[[], T], default: T) -> T:
+    """``lax.cond``, which under ``vmap`` still skips ``compute`` if no member needs it."""
+    return lax.cond(
+        any_in_batch(condition), lambda: select(condition, compute(), default), lambda: default
+    )
 
 
 def _symmetric_mode(generator: Array, choose: Callable) -> Mode:
@@ -140,8 +150,9 @@ def _conditioned_mode(
         return select(second_overlap > overlap, second, first)
 
     overlap, first = in_basis(guess)
-    is_sensitive = chain.is_valid & (overlap < np.finfo(chain.dtype).eps ** 0.25)
-    return _either(is_sensitive, in_better_basis, lambda: first)
+    stiffness = abs(generator).max() / abs(first[1][0])
+    is_sensitive = overlap < jnp.minimum(np.finfo(chain.dtype).eps ** 0.25 * stiffness, 0.1)
+    return _instead(chain.is_valid & is_sensitive, in_better_basis, first)
 
 
 @LastingJvp
@@ -189,7 +200,7 @@ def _sparse_gap_and_slopes(chain: Chain) -> tuple[Array, Array]:
     solve = partial(on_host, eigen.gap_and_slopes, like, chain)
     first = solve()
     has_failed = chain.is_valid & jnp.isnan(first[0])
-    return _either(has_failed, lambda: solve(balancing.log_scale(chain)), lambda: first)
+    return _instead(has_failed, lambda: solve(balancing.log_scale(chain)), first)
 
 
 @_sparse_gap.defjvp

@@ -114,6 +114,14 @@ def test_a_drift_that_the_stationary_mass_does_not_show(x64):
     assert_close([gap, (slopes * P).sum(), markov.spectral_gap(as_sparse(P))], expected, 1e-10)
 
 
+def test_a_slow_drift_beside_one_fast_move(x64):
+    weights = 1e-10 * birth_death(1e-4, 0.5)
+    weights[0], weights[-1, -2] = 0, 0.5
+    P = shuffled(complete(weights))
+    values = mpmath.eig(mpmath.matrix(Exact(P).generator.tolist()), right=False)
+    assert_close(markov.spectral_gap(P), sorted(-value.real for value in values)[1], 1e-4)
+
+
 def test_the_gradient_of_a_queue_whose_masses_leave_the_range():
     up, down = 1e-5, 0.5
     slopes = value_and_gradient(birth_death(up, down))[1]
