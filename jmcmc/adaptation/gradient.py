@@ -18,6 +18,7 @@ from jmcmc.core.arrays import AnyArray, all_finite, cast_like, namespace, replac
 from jmcmc.core.chart import Chart
 
 _MAX_FITTED_CHAINS = 128
+_SPACING_BETWEEN_WALLS = 16
 # Below this many steps, a trajectory keeps its length while the step size is nudged. Above it, the
 # cost of a window stays bounded however far the step size falls.
 _LOG_ELASTIC_STEPS = math.log(32)
@@ -45,6 +46,8 @@ class GradientAdaptation(Adaptation):
     target_acceptance: float = eqx.field(static=True)
     jitter: float = eqx.field(static=True)
     tunes_length: bool = eqx.field(static=True)
+    stops_at_walls: bool = eqx.field(static=True, default=False)
+    """Whether a wall cuts a trajectory short, so that between walls the chains only diffuse."""
 
     def schedule(self, num_chains: int) -> Schedule:
         fitted = min(self.chart.dimension, MAX_DENSE_DIMENSION)
@@ -165,9 +168,10 @@ class GradientAdaptation(Adaptation):
         )
 
     def transitions_per_draw(self, kernel: Any, window: Window) -> AnyArray:
-        if not self.tunes_length:
-            return 1
         window = window.of_first_chains(_MAX_FITTED_CHAINS)
+        if not self.tunes_length:
+            is_diffusing = self.stops_at_walls & (_walls(window) > 0.5)
+            return namespace(window).where(is_diffusing, _SPACING_BETWEEN_WALLS, 1)
         correlation = lag_one_correlation(window, window.observations.coordinates)
         xp = namespace(window)
         num_steps = xp.maximum(xp.exp(kernel.log_num_steps), 1)

@@ -11,7 +11,7 @@ from jmcmc.adaptation.spacing import correlation_time, spacing
 from jmcmc.core.arrays import AnyArray, replace
 from jmcmc.core.chart import Chart
 
-_TARGET_HEATING = 0.03
+TARGET_HEATING = 0.03
 
 
 class LangevinAdaptation(GradientAdaptation):
@@ -31,7 +31,7 @@ class LangevinAdaptation(GradientAdaptation):
 
     def nudge(self, kernel: Any, infos: PyTree, gain: AnyArray) -> Any:
         # Slowly, since a step size that follows the chains' positions would bias them.
-        surplus = jnp.fmax(1 - infos.heating.mean() / _TARGET_HEATING, -32)
+        surplus = jnp.fmax(1 - infos.heating.mean() / TARGET_HEATING, -32)
         return replace(kernel, log_step_size=kernel.log_step_size + gain * surplus / 4)
 
     def observe(self, state: PyTree, info: PyTree) -> PyTree:

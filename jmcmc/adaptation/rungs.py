@@ -24,7 +24,7 @@ from jmcmc.core.chart import Chart
 
 _LEAST_SWAPS = 128
 _LEAST_SWAP_OBSERVATIONS = 512
-_NUM_COLD_RUNGS = 4
+NUM_COLD_RUNGS = 4
 _MAX_HOPPING_DIMENSION = 100
 
 
@@ -112,7 +112,7 @@ class TemperingAdaptation(Adaptation):
 
     def observe(self, state: PyTree, info: PyTree) -> Observation:
         rungs = jax.vmap(self.inner.observe)(state.rungs, info.rungs)
-        cold = self.chart and state.rungs.point.coordinates[:_NUM_COLD_RUNGS]
+        cold = self.chart and state.rungs.point.coordinates[:NUM_COLD_RUNGS]
         return Observation(rungs, 1 - info.swap_probability, info.is_swapping, cold)
 
     def update(self, kernel: Any, window: Window) -> Update:

@@ -11,7 +11,7 @@ from jax import Array
 from jaxtyping import Bool, Float, Int, PyTree
 
 from jmcmc.adaptation.modes import Modes
-from jmcmc.adaptation.rungs import _NUM_COLD_RUNGS, Observation, TemperingAdaptation
+from jmcmc.adaptation.rungs import NUM_COLD_RUNGS, Observation, TemperingAdaptation
 from jmcmc.core.arrays import replace
 from jmcmc.core.chart import Chart
 from jmcmc.core.target import LogDensity
@@ -97,6 +97,6 @@ class BlockTemperingAdaptation(TemperingAdaptation):
 
     def observe(self, state: PyTree, info: PyTree) -> Observation:
         assert self.chart is not None
-        cold = self.chart.coordinates(self.block.pick(state.rungs.position))[:_NUM_COLD_RUNGS]
+        cold = self.chart.coordinates(self.block.pick(state.rungs.position))[:NUM_COLD_RUNGS]
         observation = TemperingAdaptation.observe(replace(self, chart=None), state, info)
         return observation._replace(cold_coordinates=cold)

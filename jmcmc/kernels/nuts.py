@@ -104,6 +104,7 @@ class NUTS(EuclideanKernel, StepwiseKernel):
             target_acceptance=self.target_acceptance,
             jitter=0.1,
             tunes_length=False,
+            stops_at_walls=True,
         )
 
     def _leapfrog(self, logdensity: LogDensity, state: EuclideanState, step_size: Any) -> Leapfrog:

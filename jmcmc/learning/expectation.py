@@ -80,8 +80,8 @@ def expectation(
     samples = sample(
         key, logdensity, initial_position, args=args, support=support, **sample_options
     )
-    data = stop_gradient(samples) if is_traced(samples) else samples
-    draws, logdensities = data.draws, data.logdensity
+    stored = samples.guarded.contents.draws[:2]
+    draws, logdensities = stop_gradient(stored) if is_traced(stored) else stored
     if logdensities.size < 2:
         raise ValueError(
             "expectation needs at least two draws in all. Raise num_draws or num_chains."
@@ -89,7 +89,7 @@ def expectation(
     integrand = stage_integrand(f, logdensity, shape_of(draws, leading_axes=2), args, support)
     factor = validity(integrand, draws)
     estimate, checks = _estimate(
-        integrand, draws, logdensities, data.ok, factor, bool(control_variates)
+        integrand, draws, logdensities, samples.ok, factor, bool(control_variates)
     )
     if not is_traced(checks) and (failed := [text for text, ok in checks.items() if not ok]):
         warn(failed, stacklevel=2)

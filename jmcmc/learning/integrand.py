@@ -138,7 +138,3 @@ class Continuous(NamedTuple):
 def coordinates_of(target: Target, draws: PyTree) -> Array:
     """Of the floating leaves of pooled draws."""
     return jax.vmap(lambda draw: Continuous(target, draw).coordinates())(draws)
-
-
-def has_exact_density(target: Target) -> bool:
-    return target.is_exact

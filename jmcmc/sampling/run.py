@@ -70,7 +70,8 @@ def execute(
         if is_distributed and not is_staging():
             meshes.require_same_in_all_processes((job, start))
         return _compiled(run, plan, job, start)
-    with Pacer(progress) as pacer, np.errstate(all="ignore"):
+    # Inside an eager grad or vmap, each call to compiled code would take JAX's slow path.
+    with jax.core.eval_context(), Pacer(progress) as pacer, np.errstate(all="ignore"):
         outcome = run(plan, partial(EagerRunner, pacer, checkpoint and checkpoint()), job, start)
     return outcome._replace(ok=jax.device_put(outcome.ok))
 

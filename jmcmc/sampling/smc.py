@@ -35,11 +35,11 @@ from jmcmc.core.status import warn
 from jmcmc.core.target import LogDensity, Target, stage_target
 from jmcmc.kernels.accept import is_nan_density
 from jmcmc.kernels.base import Kernel, as_kernel
+from jmcmc.kernels.euclidean import as_fraction
 from jmcmc.kernels.langevin import SGHMC, SGLD
 from jmcmc.kernels.mams import MAMS
 from jmcmc.kernels.proposals import Independent
 from jmcmc.kernels.requirement import Requirement, all_met
-from jmcmc.kernels.trajectory import as_fraction
 from jmcmc.sampling.engine import call
 from jmcmc.sampling.smc_result import REFUSAL, Findings, Particles, failures
 from jmcmc.sampling.smc_stage import NUM_GROUPS, NUM_PILOT_GROUPS, Population, Stage, resample

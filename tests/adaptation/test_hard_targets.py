@@ -54,6 +54,11 @@ def test_one_chain_tunes_itself_in_raw_units(kernel):
     assert sum(verdicts(case, num_chains=1, kernel=kernel())) >= LEAST_RIGHT
 
 
+def test_nuts_spaces_its_draws_between_walls():
+    case = hard_targets.box(np.random.default_rng(0))
+    assert sum(verdicts(case, kernel=jmcmc.NUTS())) >= LEAST_RIGHT
+
+
 def test_a_random_walk_learns_scales_and_correlations():
     case = hard_targets.far_and_wide(np.random.default_rng(0))
     case = case._replace(start=lambda uniform: case.mean + uniform * case.sd)
