@@ -10,13 +10,13 @@ from jaxtyping import PyTree
 from jmcmc.adaptation.base import Adaptation, Schedule, Update, Window
 from jmcmc.core.arrays import AnyArray, replace, to_host
 from jmcmc.core.chart import Chart
-from jmcmc.core.module import Module
 from jmcmc.core.staging import stage
 from jmcmc.core.target import LogDensity, Scalar
 from jmcmc.kernels.base import Kernel, State, as_kernel
 from jmcmc.kernels.euclidean import Vector
 from jmcmc.kernels.positions import as_position
 from jmcmc.kernels.transport_maps import InvertibleMap
+from jmcmc.kernels.views import Transformed
 
 
 class TransportState(NamedTuple):
@@ -30,7 +30,7 @@ class TransportState(NamedTuple):
         return self.latent.logdensity
 
 
-class LatentTarget(Module):
+class LatentTarget(Transformed):
     """The target, pulled back through a map."""
 
     logdensity: LogDensity

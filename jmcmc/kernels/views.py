@@ -4,6 +4,7 @@ Some kernels read the target through a user's other functions, such as an exact 
 speak of the whole position and the untempered density, and a ``Lens`` leads back to them.
 """
 
+import abc
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from jaxtyping import PyTree
 from jmcmc.core.arrays import AnyArray, replace
 from jmcmc.core.code import Function
 from jmcmc.core.estimated import Estimated
+from jmcmc.core.module import Module
 from jmcmc.core.staging import Staged
 from jmcmc.core.target import LogDensity, Scalar, Target, as_target
 
@@ -81,9 +83,16 @@ class Tempered(eqx.Module):
         return weight * value + (1 - weight) * self.reference(position)
 
 
+class Transformed(Module):
+    """A density in other coordinates than the user's, from which no ``Lens`` leads back."""
+
+    @abc.abstractmethod
+    def __call__(self, position: PyTree) -> Scalar: ...
+
+
 def _as_target(logdensity: LogDensity, position: PyTree) -> Target:
-    is_target = isinstance(logdensity, Target)
-    return as_target(logdensity if is_target else Function(logdensity), position)
+    is_ours = isinstance(logdensity, Target | Transformed)
+    return as_target(logdensity if is_ours else Function(logdensity), position)
 
 
 def conditioned(logdensity: LogDensity, position: PyTree, block: Block) -> Target:
@@ -119,7 +128,9 @@ class Lens(NamedTuple):
 
 
 def lens_of(logdensity: LogDensity) -> Lens:
-    return _lens(logdensity.logdensity) if isinstance(logdensity, Target) else Lens()
+    if isinstance(logdensity, Target):
+        return _lens(logdensity.logdensity)
+    return _lens(logdensity) if isinstance(logdensity, Transformed) else Lens()
 
 
 def _lens(view: LogDensity) -> Lens:

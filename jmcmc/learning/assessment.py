@@ -10,7 +10,7 @@ from jax import Array
 from jax.lax import stop_gradient
 from jaxtyping import PyTree
 
-from jmcmc.adaptation.langevin import _TARGET_HEATING
+from jmcmc.adaptation.langevin import TARGET_HEATING
 from jmcmc.adaptation.preconditioner import Dense
 from jmcmc.core.arrays import cast_like, replace
 from jmcmc.core.target import Scalar
@@ -156,9 +156,13 @@ def _stretched(kernel: EuclideanKernel, change: Scalar) -> EuclideanKernel:
 
 def _by_heating(kernel: LangevinKernel, batch: Batch, result: Assessment) -> Assessment:
     """Nothing is rejected, so these take the longest steps that heat no more than warm-up's do."""
+    # The mean gradient is zero in equilibrium. Until then it would keep steps too short to arrive.
+    point = batch.states.point
+    centred = point._replace(gradient=point.gradient - point.gradient.mean(0))
+    batch = batch._replace(states=batch.states._replace(point=centred))
 
     def loss(kernel: LangevinKernel) -> tuple[Scalar, Scalar]:
-        excess = batch.step(kernel)[1].heating.mean() / _TARGET_HEATING
+        excess = batch.step(kernel)[1].heating.mean() / TARGET_HEATING
         return _balance(excess, -mean_log_step(kernel, batch.states.velocity.shape[1])), excess
 
     value, gradient, excess = value_and_gradient(loss, kernel)

@@ -22,7 +22,6 @@ from jmcmc.kernels.tempering import ParallelTempering
 from jmcmc.kernels.trees import nodes_in
 from jmcmc.learning.batch import Batch
 from jmcmc.learning.composites import assess
-from jmcmc.learning.integrand import has_exact_density
 from jmcmc.learning.objectives import Objective, jump_distance, speed_measure
 from jmcmc.learning.parameters import checked_parameters
 from jmcmc.sampling.engine import Started, call
@@ -56,7 +55,7 @@ def _call_joined(
 def start_chains(key: Array, kernel: Kernel, target: Target, positions: PyTree) -> Started:
     def start(key: Array, target: Target, position: PyTree) -> Started:
         state = kernel.init(key, target, position)
-        density = target(position) if has_exact_density(target) else state.logdensity
+        density = target(position) if target.is_exact else state.logdensity
         requirements = requirements_in(state)
         return Started(state, density, jnp.isfinite(density) & all_met(requirements), requirements)
 

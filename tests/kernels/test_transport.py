@@ -72,3 +72,11 @@ def test_bad_maps_are_refused():
         Transport(jmcmc.MALA(), jnp.sinh)
     with pytest.raises(ValueError, match="dimension is 3, but the position has 2"):
         jmcmc.sample(KEY, jnp.sum, np.zeros(2), kernel=Transport(jmcmc.MALA(), random_flow(3)))
+
+
+@pytest.mark.parametrize("wrap", [lambda kernel: kernel, lambda kernel: jmcmc.Gibbs([kernel])])
+def test_an_exact_draw_of_the_position_is_not_taken_for_a_latent_one(wrap):
+    exact = jmcmc.Conditional(lambda key, x: jax.random.normal(key, (2,)))
+    kernel = Transport(wrap(exact), CouplingFlow(KEY, 2))
+    with pytest.raises(TypeError, match="untouched target"):
+        jmcmc.sample(KEY, lambda x: -x @ x / 2, np.zeros(2), kernel=kernel)

@@ -40,7 +40,7 @@ def tuned():
 
     def logdensity(at):
         correlated = normal(WHITENER @ at["slice"]) + normal(WHITENER @ (at["ellipses"] - 30))
-        scaled = normal(at["own"] / SCALES) + normal(at["langevin"] / SCALES)
+        scaled = normal(at["own"] / SCALES) + normal(at["langevin"] / SCALES - 100)
         return correlated + scaled + at["bits"].sum() + normal(at["walkers"]) + normal(at["length"])
 
     sizes = {"slice": 2, "ellipses": 2, "bits": 8}
