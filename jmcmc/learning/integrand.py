@@ -1,5 +1,6 @@
 """A function and a target, evaluated at draws that stay put while their parameters move."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -83,7 +84,7 @@ def stage_integrand(
 
 def chunk_size(*trees: PyTree) -> int:
     """How many draws to evaluate at once, so that memory does not grow with draws × data."""
-    size = sum(leaf.size for leaf in jax.tree.leaves(trees))
+    size = sum(math.prod(np.shape(leaf)) for leaf in jax.tree.leaves(trees))
     return int(np.clip(_NUMBERS_IN_A_CHUNK // max(size, 1), 32, 4096))
 
 

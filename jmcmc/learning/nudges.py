@@ -26,7 +26,8 @@ def shifted(tree: T, mask: Mask, absolute: Any, relative: Any = 0) -> T:
 
     leaves, structure = jax.tree.flatten(tree)
     return structure.unflatten(
-        shift(number, leaf) if mask[number] else leaf for number, leaf in enumerate(leaves)
+        shift(number, jnp.asarray(leaf)) if mask[number] else leaf
+        for number, leaf in enumerate(leaves)
     )
 
 
