@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -144,3 +147,15 @@ def test_banded_elimination_follows_one_deep_well_and_declines_two(centres):
     assert (mass is None) == (len(centres) > 1)
     if mass is not None:
         assert_close(mass @ rates, mass * rates.sum(1), 1e-13, 1e-280)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Pins a process to one core.")
+def test_a_compiled_solve_does_not_hang_on_one_core():
+    script = """
+import os
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+from benchmarks.markov_chains import random_graph
+from jmcmc import markov
+assert markov.hitting_times(random_graph(20_000)[0], 0)[1] > 0
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=300)

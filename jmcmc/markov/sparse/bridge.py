@@ -1,5 +1,7 @@
 """Calling the host's sparse methods from traced code."""
 
+import os
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -13,6 +15,8 @@ from jaxtyping import Float, PyTree
 
 from jmcmc.core.arrays import is_floating, is_traced, to_host
 from jmcmc.markov.chain import Chain, Mask, PerEdge, PerState
+
+_BYTES_COPIED_AT_ONCE = 100_000
 
 
 class Unsolved(Exception):
@@ -42,15 +46,17 @@ def on_host(function: Callable[..., PyTree], like: PyTree, chain: Chain, *args: 
     dtypes = [leaf.dtype for leaf in leaves]
 
     # A callback's thread does not inherit jax.enable_x64, so 64-bit numbers cross as two words.
-    def callback(*words: Array) -> PyTree:
+    def callback(*pieces: list[Array]) -> PyTree:
+        words = (np.concatenate(part) if part[0].ndim else np.array(part[0]) for part in pieces)
         arrays = (
-            np.array(part).view(dtype)[..., 0] if dtype.itemsize == 8 else np.array(part)
+            part.view(dtype)[..., 0] if dtype.itemsize == 8 else part
             for part, dtype in zip(words, dtypes, strict=True)
         )
         return jax.tree.map(_as_words, run(*jax.tree.unflatten(structure, arrays)))
 
     shapes = jax.eval_shape(partial(jax.tree.map, _as_words), like)
-    results = jax.pure_callback(callback, shapes, *map(_as_words, leaves), vmap_method="sequential")
+    pieces = (_in_pieces(_as_words(leaf)) for leaf in leaves)
+    results = jax.pure_callback(callback, shapes, *pieces, vmap_method="sequential")
     return jax.tree.map(
         lambda words, old: (
             lax.bitcast_convert_type(words, old.dtype) if words.ndim > old.ndim else words
@@ -66,6 +72,16 @@ def _as_words(array: Any) -> Any:
     if isinstance(array, np.ndarray):
         return np.ascontiguousarray(array[..., None]).view(np.uint32)
     return lax.bitcast_convert_type(array, np.uint32)
+
+
+def _in_pieces(words: Any) -> list[Any]:
+    """JAX has a second thread copy a callback's large arguments. On one core it would never run."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
+    size = words.size * words.dtype.itemsize
+    if cores != 1 or size <= _BYTES_COPIED_AT_ONCE:
+        return [words]
+    step = max(_BYTES_COPIED_AT_ONCE * len(words) // size, 1)
+    return jnp.split(words, list(range(step, len(words), step)))
 
 
 def _blank(like: Any) -> np.ndarray:
