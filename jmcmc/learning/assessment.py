@@ -29,11 +29,12 @@ from jmcmc.learning.batch import Batch
 from jmcmc.learning.moves import TINY, has_moved, merged, path_moves, proposal_moves, with_slope
 from jmcmc.learning.objectives import Moves, Objective
 from jmcmc.learning.parameters import HAS_ACCEPT_STEP, mean_log_step, split_parameters, tie
-from jmcmc.learning.trials import trial_moves
+from jmcmc.learning.trials import STUCK_SHARE, trial_moves
 
 _HAS_NO_PATH = Slice | EllipticalSlice | Ensemble | InformedFlip
 """Their parameters act through choices that a derivative along the path would miss."""
 _FIRST_ACCEPTANCE = 0.5
+_STRIDE_IF_STUCK = 0.25
 
 
 class Assessment(NamedTuple):
@@ -97,6 +98,9 @@ def assess_alone(kernel: Kernel, batch: Batch, objective: Objective) -> Assessme
         gradient = jax.tree.map(jnp.add, gradient, trial_gradient)
         loss = loss if has_path else trial_loss
     rough = _towards_even_odds(parameters, acceptance, info)
+    if not (has_path or isinstance(kernel, Slice)):  # Only the trials know which way is out.
+        stride = _STRIDE_IF_STUCK * (acceptance < STUCK_SHARE)
+        rough = jax.tree.map(lambda leaf, slope: leaf - stride * jnp.sign(slope), rough, gradient)
     return result._replace(loss=loss, gradient=gradient, rough=rough)
 
 

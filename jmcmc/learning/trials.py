@@ -24,7 +24,7 @@ from jmcmc.learning.parameters import split_parameters, tie
 
 _RADIUS = 0.25
 _RADIUS_IF_STUCK = 4.0
-_STUCK_SHARE = 0.03
+STUCK_SHARE = 0.03
 
 
 def trial_moves(
@@ -34,7 +34,7 @@ def trial_moves(
     parameters, rest = split_parameters(kernel)
     leaves, structure = jax.tree.flatten(parameters)
     before, num_chains = batch.states.position, len(batch.keys)
-    is_stuck = has_moved(before, advanced.position).mean() < _STUCK_SHARE
+    is_stuck = has_moved(before, advanced.position).mean() < STUCK_SHARE
     common_key, *keys = jax.random.split(batch.subkeys(0)[0], 1 + len(leaves))
     # If nothing moves, every scale must shrink at once, which independent trials would never try.
     common = jax.random.normal(common_key, (num_chains, 1))
