@@ -87,9 +87,9 @@ def expectation(
             "expectation needs at least two draws in all. Raise num_draws or num_chains."
         )
     integrand = stage_integrand(f, logdensity, shape_of(draws, leading_axes=2), args, support)
-    factor = validity(integrand, draws)
+    zero = validity(integrand, draws)
     estimate, checks = _estimate(
-        integrand, draws, logdensities, samples.ok, factor, bool(control_variates)
+        integrand, draws, logdensities, samples.ok, zero, bool(control_variates)
     )
     if not is_traced(checks) and (failed := [text for text, ok in checks.items() if not ok]):
         warn(failed, stacklevel=2)
@@ -103,7 +103,7 @@ def _estimate(
     draws: PyTree,
     logdensities: Array,
     is_healthy: Array,
-    factor: AnyArray,
+    zero: AnyArray,
     has_controls: bool,
 ) -> tuple[Expectation, dict[str, Array]]:
     """The estimate, and whether it passed each check, by the message for its failure."""
@@ -116,7 +116,7 @@ def _estimate(
         checks[INVALID_CONTROLS] = controls.are_valid
     chunk = chunk_size(integrand, integrand.f.output, shape_of(draws, leading_axes=1))
     results = reweighted_mean(evaluate, draws, edges, chunk)
-    results = jax.tree.map(lambda leaf: leaf * factor.astype(leaf.dtype), results)
+    results = jax.tree.map(lambda leaf: leaf * (1 + zero).astype(leaf.dtype), results)
     # A run that could not start has NaN densities, but an integer state or an indicator hides that.
     value, errors = spoil(results, ~jnp.isnan(logdensities).any())
     checks[_NOT_FINITE] = all_finite(value)

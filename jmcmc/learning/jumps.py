@@ -13,9 +13,10 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Bool, Float, PyTree
 
+from jmcmc.core.vetting import Mask
 from jmcmc.learning.integrand import Integrand, at_most, chunk_size, coordinates_of, pooled, take
 from jmcmc.learning.leaks import leaks
-from jmcmc.learning.nudges import Mask, under_nudges
+from jmcmc.learning.nudges import under_nudges
 from jmcmc.learning.walls import NEGLIGIBLE_DROP
 from jmcmc.learning.watch import Watch
 

@@ -8,10 +8,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool
 
-T = TypeVar("T")
+from jmcmc.core.vetting import Mask
 
-Mask = tuple[bool, ...]
-"""For each leaf of a pytree, whether it is being differentiated."""
+T = TypeVar("T")
 
 _RELATIVE_NUDGE = 1e-3
 _ABSOLUTE_NUDGES = (0.0, 1e-4, 0.1)

@@ -15,8 +15,9 @@ from jaxtyping import Bool, Float, PyTree
 
 from jmcmc.core.arrays import matmul
 from jmcmc.core.target import Target
+from jmcmc.core.vetting import Mask
 from jmcmc.learning.integrand import Continuous, at_most, chunk_size, coordinates_of, pooled, take
-from jmcmc.learning.nudges import Mask, under_nudges
+from jmcmc.learning.nudges import under_nudges
 
 NEGLIGIBLE_DROP = 6.0
 """Below the least log density of the draws. Overflow makes walls too, but far lower."""

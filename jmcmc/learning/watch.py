@@ -14,8 +14,9 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float, PyTree
 
+from jmcmc.core.vetting import Mask
 from jmcmc.learning.integrand import Continuous, Integrand
-from jmcmc.learning.nudges import Mask, shifted
+from jmcmc.learning.nudges import shifted
 from jmcmc.learning.switches import Depends, dependencies, primitives_in
 
 

@@ -7,7 +7,7 @@ is a jump of the first derivative, and so does the same to the second.
 
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -17,11 +17,12 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Bool, PyTree
 
-from jmcmc.core.arrays import is_traced, select, spoil
-from jmcmc.core.guard import NotDifferentiableError, refuse_derivative, sensitivity
+from jmcmc.core.arrays import is_traced, select
+from jmcmc.core.guard import refuse_derivative, sensitivity
 from jmcmc.core.lasting import LastingJvp
+from jmcmc.core.vetting import Mask, vetted_zero
 
-Earlier = tuple[tuple[bool, ...], ...]
+Earlier = tuple[Mask, ...]
 """For each derivative that has already been taken, which leaves of the parameters it was in."""
 Check = Callable[[PyTree, PyTree, Earlier], Bool[Array, ""]]
 """Whether one more derivative is right, given the parameters that it is in and the others."""
@@ -69,30 +70,13 @@ def _root_tangent(
     return push * jnp.where(is_lost, 0, -1 / jnp.where(is_lost, 1, rate))
 
 
-@partial(LastingJvp, num_static=3)
-def _checked_zero(check: Check, message: str, earlier: Earlier, parameters: PyTree) -> Array:
-    return jnp.zeros((), np.float32)
+class _Requirement(NamedTuple):
+    check: Check
+    message: str
 
-
-def _checked_zero_jvp(
-    check: Check, message: str, earlier: Earlier, primals: Any, tangents: Any
-) -> Any:
-    moving, moves, fixed = _split_moving(primals[0], tangents[0])
-    is_right = check(*lax.stop_gradient((moving, fixed)), earlier)
-    if not is_traced(is_right) and not is_right:
-        raise NotDifferentiableError(message)
-    is_moving = tuple(not isinstance(leaf, SymbolicZero) for leaf in jax.tree.leaves(tangents))
-    rate = _checked_zero(check, message, (*earlier, is_moving), *primals)
-    return _checked_zero(check, message, earlier, *primals), _zero_or_nan(is_right, rate, moves)
-
-
-_checked_zero.defjvp(_checked_zero_jvp, symbolic_zeros=True)
-
-
-@jax.jit
-def _zero_or_nan(is_right: Array, rate: Array, tangents: PyTree) -> Array:
-    total = sum(jnp.sum(tangent).astype(np.float32) for tangent in jax.tree.leaves(tangents))
-    return total * spoil(rate, is_right)
+    def __call__(self, parameters: PyTree, masks: tuple[Mask, ...]) -> dict[str, Array]:
+        is_moving = jax.tree.structure(parameters).unflatten(masks[-1])
+        return {self.message: ~self.check(*eqx.partition(parameters, is_moving), masks[:-1])}
 
 
 def require(check: Check, values: PyTree, parameters: PyTree, message: str) -> PyTree:
@@ -104,7 +88,7 @@ def require(check: Check, values: PyTree, parameters: PyTree, message: str) -> P
         return values
     if not any(map(eqx.is_inexact_array, jax.tree.leaves(values))):
         return refuse_derivative(values, sensitivity(parameters), message)
-    zero = _checked_zero(check, message, (), parameters)
+    zero = vetted_zero(_Requirement(check, message), parameters)
     inexact, others = eqx.partition(values, eqx.is_inexact_array)
     return eqx.combine(jax.tree.map(lambda leaf: leaf + zero.astype(leaf.dtype), inexact), others)
 

@@ -15,6 +15,6 @@ def validity_of(f, logdensity, draws, support=lambda theta: None):
         integrand = stage_integrand(
             lambda x: f(x, theta), logdensity, position, (theta,), support(theta)
         )
-        return validity(integrand, draws)
+        return 1 + validity(integrand, draws)
 
     return factor
