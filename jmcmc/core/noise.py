@@ -95,14 +95,19 @@ class NoiseShape(NamedTuple):
     def size(self) -> int:
         return self.num_normals + self.num_uniforms
 
-    def draw(self, seed: Seed, transition: AnyArray, chain: AnyArray) -> Float[Array, "... size"]:
-        """All numbers in one array, so that the generator is compiled only once."""
-        column = np.arange(self.size, dtype=np.uint32)
-        minor = jnp.uint32(chain)[..., None] * np.uint32(self.size) + column
-        words = threefry(seed, jnp.uint32(transition)[..., None], minor)
+    def draw(self, seed: Seed, transition: AnyArray, count: int) -> Float[Array, "count size"]:
+        """For ``count`` chains, which share the number of a transition or have one each.
+
+        All numbers are made in one flat array, so that the generator is compiled only once, and is
+        vectorised however few a chain needs. The barriers keep XLA from undoing that.
+        """
+        index = lax.iota(np.uint32, count * self.size)
+        major = jnp.repeat(transition, self.size) if np.ndim(transition) else transition
+        words = lax.optimization_barrier(threefry(seed, major, index))
         dtype = np.promote_types(self.dtype, np.float32)
-        is_normal = column < self.num_normals
-        return computed_once(jnp.where(is_normal, normal(words, dtype), uniform(words, dtype)))
+        is_normal = index % np.uint32(self.size) < self.num_normals
+        numbers = computed_once(jnp.where(is_normal, normal(words, dtype), uniform(words, dtype)))
+        return lax.optimization_barrier(numbers).reshape(count, self.size)
 
     def unpack(self, numbers: Float[Array, " size"]) -> Noise:
         return Noise(numbers[: self.num_normals], numbers[self.num_normals :])

@@ -122,7 +122,7 @@ class PredrawnKernel(Kernel):
 
     def step(self, key: Array, logdensity: LogDensity, state: State) -> tuple[State, PyTree]:
         shape = self.noise_shape(state)
-        numbers = shape.draw(seed_of(key), np.uint32(0), np.uint32(0))
+        numbers = shape.draw(seed_of(key), np.uint32(0), 1)[0]
         return self.advance(shape.unpack(numbers), logdensity, state)
 
 

@@ -134,7 +134,7 @@ class LangevinKernel(EuclideanKernel):
 def _normal(key: Array, like: Point) -> Vector:
     # The draws are approximate anyway, so the cheaper float32 noise serves float64 chains too.
     shape = noise.NoiseShape(like.coordinates.size, 0, np.float32)
-    return shape.draw(noise.seed_of(key), np.uint32(0), np.uint32(0)).astype(like.coordinates.dtype)
+    return shape.draw(noise.seed_of(key), np.uint32(0), 1)[0].astype(like.coordinates.dtype)
 
 
 class SGHMC(LangevinKernel):

@@ -85,11 +85,16 @@ class _Bound(Module):
         whole = self.code.join(kernel)
 
         def step_one(chain: AnyArray, state: State) -> tuple[State, PyTree]:
-            if type(whole).step is not PredrawnKernel.step:
-                return whole.step(noise.keys(seed, counter, chain), self.target, state)
-            return whole.advance(_noise(whole, state, seed, counter, chain), self.target, state)
+            return whole.step(noise.keys(seed, counter, chain), self.target, state)
 
-        states, infos = _for_each_chain(step_one, states)
+        def advance_one(chain: AnyArray, state: State, numbers: Noise) -> tuple[State, PyTree]:
+            return whole.advance(numbers, self.target, state)
+
+        if type(whole).step is PredrawnKernel.step:
+            numbers = _noise(whole, states, seed, counter)
+            states, infos = _for_each_chain(advance_one, states, numbers)
+        else:
+            states, infos = _for_each_chain(step_one, states)
         return Chains(self.nudge(kernel, infos, gain), states, infos)
 
     def nudge(self, kernel: PyTree, infos: PyTree, gain: AnyArray) -> PyTree:
@@ -106,10 +111,10 @@ class _Bound(Module):
         """This, ``extend`` and ``finish`` are those of a ``StepwiseKernel``, over all chains."""
         whole = self.code.join(kernel)
 
-        def begin_one(chain: AnyArray, state: State, counter: AnyArray) -> PyTree:
-            return whole.begin(_noise(whole, state, seed, counter, chain), self.target, state)
+        def begin_one(chain: AnyArray, state: State, numbers: Noise) -> PyTree:
+            return whole.begin(numbers, self.target, state)
 
-        return _for_each_chain(begin_one, states, counters)
+        return _for_each_chain(begin_one, states, _noise(whole, states, seed, counters))
 
     def extend(self, kernel: PyTree, states: State, work: PyTree) -> PyTree:
         return jax.vmap(partial(self.code.join(kernel).extend, self.target))(states, work)
@@ -143,11 +148,9 @@ def _for_each_chain(function: Callable[..., Any], *trees: PyTree) -> Any:
     return jax.vmap(function, axis_name=CHAIN_AXIS)(indices, *trees)
 
 
-def _noise(
-    kernel: PredrawnKernel, state: State, seed: Seed, counter: AnyArray, chain: AnyArray
-) -> Noise:
-    shape = kernel.noise_shape(state)
-    return shape.unpack(shape.draw(seed, counter, chain))
+def _noise(kernel: PredrawnKernel, states: State, seed: Seed, counter: AnyArray) -> Noise:
+    shape = kernel.noise_shape(shape_of(states, leading_axes=1))
+    return jax.vmap(shape.unpack)(shape.draw(seed, counter, len(jax.tree.leaves(states)[0])))
 
 
 @jax.jit

@@ -46,7 +46,7 @@ def test_extreme_words(dtype):
 
 def test_draws_are_independent_and_have_their_distributions(dtype):
     shape, count = noise.NoiseShape(3, 2, dtype), 20_000
-    numbers = jax.jit(shape.draw)(SEED, np.arange(count)[:, None], np.arange(2))
+    numbers = jax.jit(jax.vmap(lambda time: shape.draw(SEED, time, 2)))(np.arange(count))
     assert (numbers.shape, numbers.dtype) == ((count, 2, 5), dtype)
     normal, uniform = shape.unpack(np.moveaxis(np.asarray(numbers), -1, 0))
     assert stats.kstest(normal.ravel(), stats.norm.cdf).pvalue > 1e-5
