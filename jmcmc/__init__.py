@@ -30,11 +30,11 @@ from jmcmc.kernels.slice import Slice
 from jmcmc.kernels.tempering import ParallelTempering
 from jmcmc.kernels.transport import Transport
 from jmcmc.kernels.transport_maps import CouplingFlow, InvertibleMap
-from jmcmc.learning import objectives
-from jmcmc.learning.check import check_gradient
-from jmcmc.learning.expectation import Expectation, differentiate, expectation
-from jmcmc.learning.loss import tuning_loss
-from jmcmc.learning.tune import tune
+from jmcmc.learning.gradients.check import check_gradient
+from jmcmc.learning.gradients.expectation import Expectation, differentiate, expectation
+from jmcmc.learning.tuning import objectives
+from jmcmc.learning.tuning.loss import tuning_loss
+from jmcmc.learning.tuning.tune import tune
 from jmcmc.sampling.sample import resume, sample
 from jmcmc.sampling.samples import Samples
 from jmcmc.sampling.smc import smc

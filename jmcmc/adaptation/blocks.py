@@ -1,18 +1,17 @@
 """Warm-up for a composite of blocks, each of which tunes its own kernel."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
-import jax
 from jaxtyping import PyTree
 
 from jmcmc.adaptation.base import Adaptation, Schedule, Update, Window
 from jmcmc.adaptation.gradient import GradientAdaptation
 from jmcmc.adaptation.moves import MoveAdaptation
 from jmcmc.core.arrays import AnyArray, cast_like, namespace, replace, select
+from jmcmc.core.trees import num_scalars
 
 # Blocks tune to each other's values, so they all need time to arrive.
 _SHORTEST = Schedule(first=32, shortest_last=64, longest=512, closing=0, rows=16)
@@ -71,7 +70,7 @@ class BlockAdaptation(Adaptation):
         """How many scalars move before this block does, but cannot climb."""
         pairs = zip(self.adaptations[:index], states.blocks, strict=False)
         waiting = [state.position for part, state in pairs if type(part) is not GradientAdaptation]
-        return sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(waiting))
+        return num_scalars(waiting, leading_axes=1)
 
     def nudge(self, kernel: Any, infos: PyTree, gain: AnyArray) -> Any:
         triples = zip(self.adaptations, kernel.kernels, infos.blocks, strict=True)

@@ -64,6 +64,11 @@ def to_host(tree: T) -> T:
     return jax.tree.map(fetch, tree)
 
 
+def without_derivative(tree: T) -> T:
+    """``lax.stop_gradient``, which on concrete arrays would dispatch once for each leaf."""
+    return jax.lax.stop_gradient(tree) if is_traced(tree) else tree
+
+
 def matmul(left: AnyArray, right: AnyArray) -> AnyArray:
     """A matrix product at full precision: accelerators round float32 to 10 bits by default."""
     if isinstance(left, np.ndarray) and isinstance(right, np.ndarray):

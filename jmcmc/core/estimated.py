@@ -17,6 +17,7 @@ from jaxtyping import PyTree
 from jmcmc.core import noise
 from jmcmc.core.code import as_pytree_callable
 from jmcmc.core.inputs import as_array_tree, as_count, require_callable
+from jmcmc.core.trees import leading_size
 
 
 class Estimated(eqx.Module):
@@ -99,7 +100,7 @@ class _Rows(eqx.Module):
         return self.logprior(position, *args) + self._total(self.data, position, args)
 
     def estimate(self, key: Array, position: PyTree, *args: Any) -> Array:
-        num_rows = len(jax.tree.leaves(self.data)[0])
+        num_rows = leading_size(self.data)
         if self.batch_size >= num_rows:
             return self(position, *args)
         words, _ = noise.threefry(noise.seed_of(key), 0, np.arange(self.batch_size))

@@ -44,9 +44,9 @@ def as_count(name: str, value: Any, minimum: int = 1) -> int:
 def as_array(name: str, value: Any) -> AnyArray:
     """A JAX array as it is, and anything else as a NumPy array of a dtype that JAX keeps."""
     if is_traced(value):
-        array = jax.numpy.asarray(value)
+        value = jax.numpy.asarray(value)
         # Under an eager derivative, a Python number would come back out of its tracer as one.
-        return jax.lax.convert_element_type(array, array.dtype) if array.weak_type else array
+        return jax.lax.convert_element_type(value, value.dtype) if value.weak_type else value
     if isinstance(value, jax.Array):
         return value
     array = _as_numpy(name, value)

@@ -13,7 +13,7 @@ from jmcmc.adaptation.base import Adaptation
 from jmcmc.core.arrays import any_in_batch
 from jmcmc.core.noise import Noise, NoiseShape, Seed, seed_of
 from jmcmc.core.target import LogDensity
-from jmcmc.kernels.trees import nodes_in
+from jmcmc.core.trees import nodes_in
 
 State = Any
 """A pytree with a ``position`` attribute, and preferably a ``logdensity`` one."""

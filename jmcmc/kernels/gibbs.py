@@ -15,10 +15,10 @@ from jmcmc.adaptation.preconditioner import log_of_positive
 from jmcmc.core import noise
 from jmcmc.core.arrays import computed_once, select
 from jmcmc.core.target import LogDensity
+from jmcmc.core.trees import nodes_in
 from jmcmc.kernels.base import Kernel, State, as_kernel, refreshed
 from jmcmc.kernels.ensemble import Ensemble
 from jmcmc.kernels.positions import as_position
-from jmcmc.kernels.trees import nodes_in
 from jmcmc.kernels.views import Block, conditioned, parts_of
 
 

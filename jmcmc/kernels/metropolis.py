@@ -1,11 +1,8 @@
 """Metropolis-Hastings on any state space (Metropolis et al., 1953; Hastings, 1970)."""
 
-import math
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jaxtyping import Bool, PyTree
 
@@ -15,6 +12,7 @@ from jmcmc.core import noise
 from jmcmc.core.arrays import AnyArray
 from jmcmc.core.inputs import as_count
 from jmcmc.core.target import LogDensity, Target
+from jmcmc.core.trees import num_scalars
 from jmcmc.kernels.accept import accept_or_reject
 from jmcmc.kernels.base import Info, Kernel
 from jmcmc.kernels.changes import check_change, move_in_place
@@ -140,7 +138,7 @@ class Metropolis(Kernel):
             return RateAdaptation()
         if not isinstance(self.proposal, LocalProposal):
             return Adaptation()
-        size = sum(math.prod(np.shape(leaf)) for leaf in jax.tree.leaves(position))
+        size = num_scalars(position)
         is_inner = isinstance(logdensity, Target) and isinstance(
             logdensity.logdensity, Conditioned | Tempered
         )

@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Bool, PyTree
 
 from jmcmc.core.arrays import AnyArray
-from jmcmc.kernels.trees import nodes_in
+from jmcmc.core.trees import nodes_in
 
 
 class Requirement(eqx.Module):

@@ -21,6 +21,7 @@ from jmcmc.core.chart import Chart
 from jmcmc.core.code import as_pytree_callable
 from jmcmc.core.inputs import as_count, as_float_array, require_callable
 from jmcmc.core.target import LogDensity, Scalar
+from jmcmc.core.trees import map_nodes
 from jmcmc.kernels.base import Info, Kernel, State, refreshed
 from jmcmc.kernels.euclidean import EuclideanKernel
 from jmcmc.kernels.gibbs import as_inner_kernel
@@ -29,7 +30,6 @@ from jmcmc.kernels.mams import MAMS
 from jmcmc.kernels.positions import as_position
 from jmcmc.kernels.requirement import Requirement
 from jmcmc.kernels.trajectory import TrajectoryKernel
-from jmcmc.kernels.trees import map_nodes
 from jmcmc.kernels.views import conditioned, tempered
 
 _NO_ROUND_TRIP = (

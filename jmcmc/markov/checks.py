@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool
 
-from jmcmc.core.arrays import AnyArray, is_traced, namespace, replace, to_host
+from jmcmc.core.arrays import AnyArray, is_traced, namespace, replace, to_host, without_derivative
 from jmcmc.core.inputs import as_array, as_float_array
 from jmcmc.markov import labels
 from jmcmc.markov.chain import (
@@ -201,7 +201,7 @@ def solved(result: AnyArray, chain: Chain) -> AnyArray:
 
 def visible(chain: Chain, caller: str) -> Chain:
     """The chain without its derivative, for a result whose shape depends on its values."""
-    chain = jax.lax.stop_gradient(chain) if is_traced(chain) else chain
+    chain = without_derivative(chain)
     if is_traced(chain):
         raise TypeError(
             f"The shape of {caller}(P) depends on the values of P, so it cannot run under jit or "

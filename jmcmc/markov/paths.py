@@ -12,7 +12,15 @@ from jax import Array, lax
 from jaxtyping import Float, Int
 
 from jmcmc.core import guard, noise
-from jmcmc.core.arrays import AnyArray, is_floating, is_traced, replace, spoil, to_host
+from jmcmc.core.arrays import (
+    AnyArray,
+    is_floating,
+    is_traced,
+    replace,
+    spoil,
+    to_host,
+    without_derivative,
+)
 from jmcmc.core.inputs import as_array, as_count, as_key
 from jmcmc.markov import checks
 from jmcmc.markov.chain import Chain, SparseChain, are_states, as_states
@@ -59,7 +67,7 @@ def simulate(key: Any, P: Any, start: Any, num_steps: int) -> Any:
             chain = _sorted(chain, np.argsort(rows, kind="stable"))
     elif isinstance(chain, SparseChain):
         chain = _sorted(chain, jnp.argsort(chain.rows))
-    path = _simulate(key, lax.stop_gradient(chain) if is_traced(chain) else chain, start, num_steps)
+    path = _simulate(key, without_derivative(chain), start, num_steps)
     if not chain.is_continuous:
         return path
     message = "Jump times have no derivative in the rates. Use distribution or hitting_times."

@@ -18,6 +18,7 @@ from jmcmc.core.module import Module
 from jmcmc.core.noise import Noise, Seed
 from jmcmc.core.staging import shape_of, stage
 from jmcmc.core.target import Target
+from jmcmc.core.trees import leading_size
 from jmcmc.kernels.base import CHAIN_AXIS, Kernel, PredrawnKernel, State, StepwiseKernel
 from jmcmc.kernels.requirement import Requirement, all_met, lasting_requirements_in, requirements_in
 
@@ -144,13 +145,13 @@ class _Bound(Module):
 
 
 def _for_each_chain(function: Callable[..., Any], *trees: PyTree) -> Any:
-    indices = jax.lax.iota(np.uint32, len(jax.tree.leaves(trees)[0]))
+    indices = jax.lax.iota(np.uint32, leading_size(trees))
     return jax.vmap(function, axis_name=CHAIN_AXIS)(indices, *trees)
 
 
 def _noise(kernel: PredrawnKernel, states: State, seed: Seed, counter: AnyArray) -> Noise:
     shape = kernel.noise_shape(shape_of(states, leading_axes=1))
-    return jax.vmap(shape.unpack)(shape.draw(seed, counter, len(jax.tree.leaves(states)[0])))
+    return jax.vmap(shape.unpack)(shape.draw(seed, counter, leading_size(states)))
 
 
 @jax.jit

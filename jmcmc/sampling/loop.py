@@ -14,6 +14,7 @@ from jaxtyping import PyTree
 
 from jmcmc.core.arrays import AnyArray, any_in_batch, select, sum_in_batch
 from jmcmc.core.noise import Seed
+from jmcmc.core.trees import leading_size
 from jmcmc.kernels.base import is_info
 from jmcmc.sampling.engine import Chains, Engine, call
 from jmcmc.sampling.storage import Storage
@@ -119,7 +120,7 @@ def staggered(
         storage = storage.including(engine, chains, row, is_ready & (times % stride == 0))
         return times, is_ready, work, chains, storage
 
-    num_chains = len(jax.tree.leaves(chains.states)[0])
+    num_chains = leading_size(chains.states)
     times = jnp.full(num_chains, 0 if begin is None else begin, np.uint32)
     work = jax.eval_shape(steps.begin, chains.kernel, chains.states, seed, times)
     carry = (times, np.ones(num_chains, bool), jax.tree.map(jnp.zeros_like, work), chains, storage)

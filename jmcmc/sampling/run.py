@@ -23,6 +23,7 @@ from jmcmc.core.arrays import (
     select,
     spoil,
     to_host,
+    without_derivative,
 )
 from jmcmc.sampling import checks, devices, health, meshes
 from jmcmc.sampling.checkpoint import Checkpoint
@@ -57,9 +58,8 @@ def execute(
     if meshes.explicit_mesh_in(job):
         with meshes.advice_on_closures(True):
             return execute(run, plan, meshes.loosened(job), start, progress, checkpoint)
-    if is_traced(job, start):
-        # Under an eager grad this leaves concrete values, which take the eager path.
-        job, start = jax.lax.stop_gradient((job, start))
+    # Under an eager grad this leaves concrete values, which take the eager path.
+    job, start = without_derivative((job, start))
     is_distributed = meshes.spans_processes(plan.mesh)
     if is_traced(job, start) or is_staging() or is_distributed:
         if checkpoint is not None:

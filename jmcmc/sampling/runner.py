@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import PyTree
 
 from jmcmc.core.arrays import AnyArray, cast_like, is_traced, to_host
+from jmcmc.core.trees import leading_size
 from jmcmc.sampling import devices, loop
 from jmcmc.sampling.checkpoint import Checkpoint
 from jmcmc.sampling.engine import QUICK_COMPILATION, Chains, Row
@@ -27,7 +28,7 @@ class Runner:
         self._mesh = plan.mesh
         self._storage, self.blank_infos = allocate(plan, job, states)
         engine = job.engine._replace(begin=None)
-        is_staggered = engine.steps is not None and self._is_batch(len(jax.tree.leaves(states)[0]))
+        is_staggered = engine.steps is not None and self._is_batch(leading_size(states))
         self._loop: loop.Loop = loop.staggered if is_staggered else loop.in_step
         if not is_staggered:
             engine = engine._replace(steps=None)

@@ -19,6 +19,7 @@ from jmcmc.core.noise import seed_of
 from jmcmc.core.staging import shape_of
 from jmcmc.core.status import warn
 from jmcmc.core.target import stage_target
+from jmcmc.core.trees import leading_size
 from jmcmc.kernels.base import Kernel, as_kernel
 from jmcmc.kernels.mams import MAMS
 from jmcmc.sampling.checkpoint import Checkpoint
@@ -102,7 +103,7 @@ def sample(
     positions = initial_positions(
         seed, readable(initial_position), num_chains, chain_axis, default_num_chains
     )
-    require_divisible(len(jax.tree.leaves(positions)[0]), mesh)
+    require_divisible(leading_size(positions), mesh)
     call = {"kernel": kernel, "initial_position": positions}
     position = shape_of(positions, leading_axes=1)
     target = stage_target(logdensity, position, args, support)

@@ -33,6 +33,7 @@ from jmcmc.core.inputs import as_count, as_key, require_callable
 from jmcmc.core.staging import shape_of, stage
 from jmcmc.core.status import warn
 from jmcmc.core.target import LogDensity, Target, stage_target
+from jmcmc.core.trees import take
 from jmcmc.kernels.accept import is_nan_density
 from jmcmc.kernels.base import Kernel, as_kernel
 from jmcmc.kernels.euclidean import as_fraction
@@ -281,5 +282,5 @@ def _pool(seed: noise.Seed, population: Population, count: int) -> tuple[PyTree,
     chosen = resample(uniform, jnp.repeat(logs, group_size), count) + NUM_PILOT_GROUPS * group_size
     ratios = jnp.exp(logs - logs.max())
     stderr = ratios.std(ddof=1) / (math.sqrt(NUM_GROUPS) * ratios.mean())
-    draws = jax.tree.map(lambda leaf: leaf[chosen], population.positions)
+    draws = take(population.positions, chosen)
     return draws, logs.max() + jnp.log(ratios.mean()), stderr

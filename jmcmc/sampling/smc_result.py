@@ -12,6 +12,7 @@ from jaxtyping import Bool, Float, Int, PyTree
 from jmcmc.core.arrays import AnyArray, is_traced, to_host
 from jmcmc.core.guarded import Guarded
 from jmcmc.core.target import Scalar
+from jmcmc.core.trees import leading_size
 from jmcmc.sampling.checks import MAX_LOGDENSITY_ROUNDING
 
 MAX_STDERR = 0.3
@@ -120,7 +121,7 @@ class Particles(eqx.Module):
         if self.ok.shape or is_traced(self):
             return f"Particles({jax.tree.map(np.shape, self._findings.draws)})"
         heading = (
-            f"{len(jax.tree.leaves(self.draws)[0])} particles, log evidence "
+            f"{leading_size(self.draws)} particles, log evidence "
             f"{self.log_evidence:.3f} ± {self.log_evidence_stderr:.3f}, "
             f"{'ok' if self.ok else 'NOT ok'}"
         )

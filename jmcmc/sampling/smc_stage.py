@@ -24,6 +24,7 @@ from jmcmc.core import noise
 from jmcmc.core.arrays import AnyArray, cast_like
 from jmcmc.core.code import Code
 from jmcmc.core.target import LogDensity, Scalar, Target
+from jmcmc.core.trees import leading_size, take
 from jmcmc.kernels.accept import is_nan_density
 from jmcmc.kernels.base import CHAIN_AXIS, State
 from jmcmc.kernels.requirement import Requirement, requirements_in
@@ -127,7 +128,7 @@ class Stage(eqx.Module):
         uniforms = noise.uniform(noise.threefry(seed, counter, 1 + groups), log_weights.dtype)
         parents = jax.vmap(resample, (0, 0, None))(uniforms, log_weights, size // 2)
         parents = (parents + size * groups[:, None]).ravel()
-        positions = jax.tree.map(lambda leaf: leaf[parents], candidates)
+        positions = take(candidates, parents)
         log_evidence = population.log_evidence + (logsumexp(log_weights, 1) - np.log(size))
         advanced = cast_like(Population(kernel, positions, beta, log_evidence), population)
         return advanced, report._replace(observations=observations)
@@ -140,7 +141,7 @@ class Stage(eqx.Module):
         target = Target(tempered, self.prior.support)
 
         def for_each(method: Callable[..., Any], counter: AnyArray, tree: PyTree) -> Any:
-            keys = noise.keys(seed, counter, lax.iota(np.uint32, len(jax.tree.leaves(tree)[0])))
+            keys = noise.keys(seed, counter, lax.iota(np.uint32, leading_size(tree)))
             return jax.vmap(lambda key, one: method(key, target, one), axis_name=CHAIN_AXIS)(
                 keys, tree
             )

@@ -14,6 +14,7 @@ from jmcmc.core.code import Function
 from jmcmc.core.inputs import as_array_tree, as_count
 from jmcmc.core.staging import stage
 from jmcmc.core.target import Target
+from jmcmc.core.trees import num_scalars
 from jmcmc.sampling.engine import POSITIONS_COUNTER, Started
 
 
@@ -33,12 +34,12 @@ def initial_positions(
                 "chain_axis must be None when initial_position is a function of a key."
             )
         draw = stage(lambda key: _as_position(initial_position(key)), _example_key())
-        num_chains = num_chains or default_num_chains(_size(draw.output))
+        num_chains = num_chains or default_num_chains(num_scalars(draw.output))
         return to_host(_draw_positions(draw, seed, num_chains))
     position = to_host(_as_position(initial_position))
     xp = namespace(position)
     if chain_axis is None:
-        chains = (num_chains or default_num_chains(_size(position)),)
+        chains = (num_chains or default_num_chains(num_scalars(position)),)
         return jax.tree.map(lambda leaf: xp.broadcast_to(leaf, chains + leaf.shape), position)
     lengths = {
         f"initial_position{jax.tree_util.keystr(path)}": leaf.shape[chain_axis:][:1]
@@ -64,15 +65,11 @@ def _is_function(value: Any) -> bool:
     return callable(value) and is_plain
 
 
-def _size(position: PyTree) -> int:
-    return sum(leaf.size for leaf in jax.tree.leaves(position))
-
-
 def _as_position(value: Any) -> PyTree:
     # A network's activation functions are leaves, but they are not to be sampled.
     value = jax.tree.map(lambda leaf: Function(leaf) if callable(leaf) else leaf, value)
     position = as_array_tree("initial_position", value)
-    if not _size(position):
+    if not num_scalars(position):
         raise ValueError(
             f"initial_position must hold at least one number, but it is {value!r:.80}."
         )

@@ -3,13 +3,13 @@
 import math
 from typing import NamedTuple
 
-import jax
 import numpy as np
 from jaxtyping import PyTree
 
 from jmcmc.adaptation import restart
 from jmcmc.adaptation.base import Adaptation, Schedule, Window
 from jmcmc.core.arrays import AnyArray, cast_like, cond, namespace, while_loop
+from jmcmc.core.trees import leading_size, num_scalars, take
 from jmcmc.sampling.engine import FIRST_TRANSITION_COUNTER, Chains, Row
 from jmcmc.sampling.health import MANY_CHAINS
 from jmcmc.sampling.loop import Phase
@@ -57,8 +57,8 @@ def warm_up(
 
     Returns the chains, a report, and the landmark that the checks need for many chains.
     """
-    positions = jax.tree.leaves(chains.states.position)
-    num_chains, size = len(positions[0]), sum(math.prod(leaf.shape[1:]) for leaf in positions)
+    positions = chains.states.position
+    num_chains, size = leading_size(positions), num_scalars(positions, leading_axes=1)
 
     def landmark_of(chains: Chains) -> PyTree:
         return chains.states.position if num_chains >= MANY_CHAINS else None
@@ -119,7 +119,7 @@ def _retune(
         is_dropped = restart.is_negligible(late, log_volume, size)
         states = cond(
             is_dropped.any(),
-            lambda: jax.tree.map(lambda leaf: leaf[restart.donors(is_dropped)], chains.states),
+            lambda: take(chains.states, restart.donors(is_dropped)),
             lambda: chains.states,
         )
         window = window.within(~is_dropped[:, None])

@@ -5,9 +5,10 @@ continuously with the parameters. Where it jumps, JAX drops the jump's term with
 is a jump of the first derivative, and so does the same to the second.
 """
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
-from typing import Any, NamedTuple
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -20,6 +21,7 @@ from jaxtyping import Bool, PyTree
 from jmcmc.core.arrays import is_traced, select
 from jmcmc.core.guard import refuse_derivative, sensitivity
 from jmcmc.core.lasting import LastingJvp
+from jmcmc.core.trees import take
 from jmcmc.core.vetting import Mask, vetted_zero
 
 Earlier = tuple[Mask, ...]
@@ -70,7 +72,8 @@ def _root_tangent(
     return push * jnp.where(is_lost, 0, -1 / jnp.where(is_lost, 1, rate))
 
 
-class _Requirement(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class _Requirement:
     check: Check
     message: str
 
@@ -123,7 +126,7 @@ def is_continuous(
         return jnp.asarray(rng.uniform(0.5, 1.5, shape), dtype)
 
     leaves, structure = jax.tree.flatten(eqx.combine(moving, fixed))
-    first = jax.tree.map(lambda leaf: leaf[0], probes)
+    first = take(probes, 0)
     output = jax.eval_shape(function, eqx.combine(moving, fixed), first)
     weights = jax.tree.map(lambda leaf: irregular(leaf.shape, np.float32), output)
     direction = [irregular(leaf.shape, np.float32) for leaf in leaves]
@@ -158,7 +161,7 @@ def is_continuous(
         before, just_before, now, just_after, after = lax.map(sweep, changes)
         bend = jnp.nan_to_num(abs(before - 2 * now + after), posinf=0)
         suspects = lax.top_k(bend.astype(np.float32), _NUM_SUSPECTS)[1]
-        chosen = jax.tree.map(lambda leaf: leaf[suspects], probes)
+        chosen = take(probes, suspects)
 
         def halve(interval: Any, radius: Any) -> tuple[Any, Array]:
             centre, left, right = interval

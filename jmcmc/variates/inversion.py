@@ -9,10 +9,18 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jaxtyping import Bool, Float, PyTree
 
-from jmcmc.core.arrays import is_floating, is_traced, namespace, replace, spoil, to_host
+from jmcmc.core.arrays import (
+    is_floating,
+    is_traced,
+    namespace,
+    replace,
+    spoil,
+    to_host,
+    without_derivative,
+)
 from jmcmc.core.inputs import as_float_array, as_key
 from jmcmc.core.staging import Staged
 from jmcmc.variates import batches, derivatives, floats, quantile_table
@@ -102,14 +110,10 @@ def _as_bounds(bounds: Any, dtype: np.dtype) -> Float[Array, "2"]:
     return namespace(lower, upper).stack([lower, upper]).astype(dtype)
 
 
-def _constant(tree: PyTree) -> PyTree:
-    return lax.stop_gradient(tree) if is_traced(tree) else tree
-
-
 def _from_cdf(
     key: Array, shape: Shape, function: Staged, form: Form, bounds: Array, is_bounded: bool
 ) -> Array:
-    constants = _constant((function, bounds))
+    constants = without_derivative((function, bounds))
     look = partial(survey, constants[0], form, constants[1])
     found = look(may_integrate=False)
     is_wanted = found.wants_integration
@@ -137,7 +141,7 @@ def _invert(key: Array, found: Survey, shape: Shape) -> Array:
 
 
 def _cdf_residual(found: Survey, draws: Array) -> Array:
-    median = _constant(found).quantiles(jnp.full(1, 0.5, draws.dtype))[0]
+    median = without_derivative(found).quantiles(jnp.full(1, 0.5, draws.dtype))[0]
     return found.cdf.refreshed(median)(draws.ravel()).reshape(draws.shape)
 
 
@@ -213,7 +217,7 @@ def _span(quantile: Staged, bounds: Float[Array, "2"]) -> Float[Array, "2"]:
     """The levels between which the quantile function stays in the bounds."""
     whole = np.arange(2, dtype=bounds.dtype)
     targets = floats.neighbour(bounds, np.arange(2, dtype=np.int32))
-    span = floats.first_reaching(jax.vmap(_constant(quantile)), targets, *whole)
+    span = floats.first_reaching(jax.vmap(without_derivative(quantile)), targets, *whole)
     is_cut = jnp.isfinite(bounds) & (span > np.finfo(bounds.dtype).tiny) & (span < 1)
     uncut = jnp.where(jnp.isfinite(bounds), jnp.round(span), whole)
     parameters = (quantile, jnp.where(is_cut, bounds, 0))

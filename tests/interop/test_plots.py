@@ -8,7 +8,7 @@ from scipy import sparse
 
 from examples import overview
 from jmcmc import diagnostics, markov, plots
-from jmcmc.learning.tune import History
+from jmcmc.learning.tuning.tune import History
 
 RNG = np.random.default_rng(0)
 NOT_MATHTEXT = r"$\oops{$"

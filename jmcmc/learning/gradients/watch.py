@@ -15,9 +15,9 @@ from jax import Array
 from jaxtyping import Bool, Float, PyTree
 
 from jmcmc.core.vetting import Mask
-from jmcmc.learning.integrand import Continuous, Integrand
-from jmcmc.learning.nudges import shifted
-from jmcmc.learning.switches import Depends, dependencies, primitives_in
+from jmcmc.learning.gradients.integrand import Continuous, Integrand
+from jmcmc.learning.gradients.nudges import shifted
+from jmcmc.learning.gradients.switches import Depends, dependencies, primitives_in
 
 
 class Watch(NamedTuple):

@@ -13,17 +13,17 @@ from jaxtyping import Bool, PyTree
 
 from jmcmc.core.arrays import cast_like, replace, select, spoil
 from jmcmc.core.target import Scalar, Target
+from jmcmc.core.trees import map_nodes
 from jmcmc.kernels.base import State
 from jmcmc.kernels.euclidean import EuclideanKernel
 from jmcmc.kernels.trajectory import TrajectoryKernel
-from jmcmc.kernels.trees import map_nodes
-from jmcmc.learning.assessment import Assessment
-from jmcmc.learning.batch import Batch, frozen
-from jmcmc.learning.composites import assess
-from jmcmc.learning.loss import count_chains, start_chains, with_gradient
-from jmcmc.learning.moves import has_moved
-from jmcmc.learning.objectives import Objective
-from jmcmc.learning.parameters import displace
+from jmcmc.learning.tuning.assessment import Assessment
+from jmcmc.learning.tuning.batch import Batch, frozen
+from jmcmc.learning.tuning.composites import assess
+from jmcmc.learning.tuning.loss import count_chains, start_chains, with_gradient
+from jmcmc.learning.tuning.moves import has_moved
+from jmcmc.learning.tuning.objectives import Objective
+from jmcmc.learning.tuning.parameters import displace
 from jmcmc.sampling.engine import Started
 
 _DEFAULT_LEARNING_RATE = 0.02

@@ -15,9 +15,9 @@ from jaxtyping import Bool, Float, PyTree
 
 from jmcmc.core.arrays import is_floating, matmul
 from jmcmc.core.target import Scalar, Target
-from jmcmc.learning.integrand import Continuous, Integrand, chunk_size, coordinates_of
-from jmcmc.learning.reweighting import reweighted_mean, standard_error
-from jmcmc.learning.walls import find_walls
+from jmcmc.learning.gradients.integrand import Continuous, Integrand, chunk_size, coordinates_of
+from jmcmc.learning.gradients.reweighting import reweighted_mean, standard_error
+from jmcmc.learning.gradients.walls import find_walls
 
 _DRAWS_FOR_EACH_CONTROL = 20
 _MAX_Z_SCORE = 6.0

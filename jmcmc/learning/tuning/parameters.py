@@ -10,6 +10,7 @@ from jaxtyping import PyTree
 
 from jmcmc.adaptation.preconditioner import Dense, LowRank, Preconditioner
 from jmcmc.core.arrays import cast_like, is_traced, matmul, replace, spoil, to_host
+from jmcmc.core.trees import map_nodes
 from jmcmc.kernels.barker import Barker
 from jmcmc.kernels.base import Kernel
 from jmcmc.kernels.elliptical import EllipticalSlice
@@ -22,7 +23,6 @@ from jmcmc.kernels.random_walk import RandomWalk
 from jmcmc.kernels.tempering import ParallelTempering
 from jmcmc.kernels.trajectory import TrajectoryKernel
 from jmcmc.kernels.transport_maps import CouplingFlow
-from jmcmc.kernels.trees import map_nodes
 
 HAS_ACCEPT_STEP = RandomWalk | TrajectoryKernel | Barker | NUTS
 HAS_DENSITY = Asymmetric | Independent

@@ -21,6 +21,7 @@ from jmcmc.core.arrays import replace, select
 from jmcmc.core.chart import Chart
 from jmcmc.core.staging import shape_of
 from jmcmc.core.target import LogDensity, Scalar
+from jmcmc.core.trees import take
 from jmcmc.kernels.base import Kernel, State, infos_in
 from jmcmc.kernels.euclidean import EuclideanKernel, EuclideanState
 from jmcmc.kernels.gibbs import Gibbs, RandomScan
@@ -28,12 +29,11 @@ from jmcmc.kernels.tempering import ParallelTempering
 from jmcmc.kernels.transport import Transport
 from jmcmc.kernels.transport_maps import CouplingFlow, InvertibleMap
 from jmcmc.kernels.views import conditioned, tempered
-from jmcmc.learning.assessment import Assessment, assess_alone, loss_of, value_and_gradient
-from jmcmc.learning.batch import Batch, side_by_side
-from jmcmc.learning.integrand import take
-from jmcmc.learning.moves import deviations, observed_moves, times_to_forget
-from jmcmc.learning.objectives import Moves, Objective, flattened, speed_measure
-from jmcmc.learning.parameters import split_parameters, within_ends
+from jmcmc.learning.tuning.assessment import Assessment, assess_alone, loss_of, value_and_gradient
+from jmcmc.learning.tuning.batch import Batch, side_by_side
+from jmcmc.learning.tuning.moves import deviations, observed_moves, times_to_forget
+from jmcmc.learning.tuning.objectives import Moves, Objective, flattened, speed_measure
+from jmcmc.learning.tuning.parameters import split_parameters, within_ends
 
 _LEAST_SHARE = 0.02
 """Of an equal weight. A kernel that seems useless may be the only one to reach somewhere."""

@@ -1,6 +1,6 @@
 """Refusing the derivatives of an expectation that reweighting would get wrong."""
 
-from typing import NamedTuple
+import dataclasses
 
 import jax
 import numpy as np
@@ -9,9 +9,9 @@ from jaxtyping import PyTree
 
 from jmcmc.core.arrays import AnyArray, is_floating, is_traced
 from jmcmc.core.vetting import Mask, vetted_zero
-from jmcmc.learning.integrand import Integrand
-from jmcmc.learning.jumps import moving_jumps
-from jmcmc.learning.walls import has_moving_wall
+from jmcmc.learning.gradients.integrand import Integrand
+from jmcmc.learning.gradients.jumps import moving_jumps
+from jmcmc.learning.gradients.walls import has_moving_wall
 
 _WALL = (
     "The log density drops to -inf or NaN at a wall that moves with what is being differentiated, "
@@ -38,7 +38,8 @@ def validity(integrand: Integrand, draws: PyTree, is_thorough: bool = False) -> 
     return np.zeros((), np.float32)
 
 
-class _Search(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class _Search:
     is_thorough: bool
 
     def __call__(self, both: tuple[Integrand, PyTree], masks: tuple[Mask, ...]) -> dict[str, Array]:

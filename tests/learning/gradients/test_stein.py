@@ -5,9 +5,9 @@ import pytest
 from scipy import special
 
 import jmcmc
-from jmcmc.learning.integrand import stage_integrand
-from jmcmc.learning.reweighting import batch_edges
-from jmcmc.learning.stein import fit_controls
+from jmcmc.learning.gradients.integrand import stage_integrand
+from jmcmc.learning.gradients.reweighting import batch_edges
+from jmcmc.learning.gradients.stein import fit_controls
 
 KEY = jax.random.key(0)
 RNG = np.random.default_rng(0)

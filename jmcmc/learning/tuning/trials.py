@@ -17,10 +17,10 @@ from jaxtyping import PyTree
 
 from jmcmc.core.target import LogDensity
 from jmcmc.kernels.base import Kernel, State
-from jmcmc.learning.batch import Batch, frozen, side_by_side, step_chain
-from jmcmc.learning.moves import costs, has_moved, observed_moves
-from jmcmc.learning.objectives import Moves
-from jmcmc.learning.parameters import split_parameters, tie
+from jmcmc.learning.tuning.batch import Batch, frozen, side_by_side, step_chain
+from jmcmc.learning.tuning.moves import costs, has_moved, observed_moves
+from jmcmc.learning.tuning.objectives import Moves
+from jmcmc.learning.tuning.parameters import split_parameters, tie
 
 _RADIUS = 0.25
 _RADIUS_IF_STUCK = 4.0

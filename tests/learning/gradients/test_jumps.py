@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jmcmc
-from tests.learning.probe import validity_of
+from tests.learning.gradients.probe import validity_of
 
 RNG = np.random.default_rng(0)
 NORMAL, LAPLACE = np.float32(RNG.normal(size=(4000, 30))), RNG.laplace(size=4000)

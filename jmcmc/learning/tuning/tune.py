@@ -19,11 +19,11 @@ from jmcmc.core.status import warn
 from jmcmc.core.target import stage_target
 from jmcmc.kernels.base import Kernel, as_kernel
 from jmcmc.kernels.transport_maps import CouplingFlow
-from jmcmc.learning.composites import with_rungs
-from jmcmc.learning.descent import Descent, Outcome
-from jmcmc.learning.loss import as_objective, bind
-from jmcmc.learning.objectives import Objective
-from jmcmc.learning.parameters import checked_parameters
+from jmcmc.learning.tuning.composites import with_rungs
+from jmcmc.learning.tuning.descent import Descent, Outcome
+from jmcmc.learning.tuning.loss import as_objective, bind
+from jmcmc.learning.tuning.objectives import Objective
+from jmcmc.learning.tuning.parameters import checked_parameters
 from jmcmc.sampling.engine import call
 from jmcmc.sampling.starts import explain_invalid, initial_positions
 

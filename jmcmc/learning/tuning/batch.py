@@ -12,10 +12,10 @@ from jaxtyping import PyTree
 from jmcmc.core import noise
 from jmcmc.core.arrays import is_floating
 from jmcmc.core.target import LogDensity
+from jmcmc.core.trees import pooled, take
 from jmcmc.kernels.base import CHAIN_AXIS, Kernel, State, refreshed
 from jmcmc.kernels.euclidean import EuclideanKernel
 from jmcmc.kernels.views import lens_of
-from jmcmc.learning.integrand import pooled, take
 
 # Kernels count their own random numbers up from zero, so they never reach these.
 _REFRESH_COUNTER, _SUBKEY_COUNTER = np.uint32(2**32 - 1), np.uint32(2**32 - 2)

@@ -2,8 +2,8 @@ import jax
 import jax.numpy as jnp
 
 from jmcmc.core.staging import shape_of
-from jmcmc.learning.integrand import stage_integrand
-from jmcmc.learning.validity import validity
+from jmcmc.learning.gradients.integrand import stage_integrand
+from jmcmc.learning.gradients.validity import validity
 
 
 def validity_of(f, logdensity, draws, support=lambda theta: None):

@@ -15,9 +15,10 @@ from jaxtyping import Bool, Float, PyTree
 
 from jmcmc.core.arrays import matmul
 from jmcmc.core.target import Target
+from jmcmc.core.trees import leading_size, pooled, take
 from jmcmc.core.vetting import Mask
-from jmcmc.learning.integrand import Continuous, at_most, chunk_size, coordinates_of, pooled, take
-from jmcmc.learning.nudges import under_nudges
+from jmcmc.learning.gradients.integrand import Continuous, at_most, chunk_size, coordinates_of
+from jmcmc.learning.gradients.nudges import under_nudges
 
 NEGLIGIBLE_DROP = 6.0
 """Below the least log density of the draws. Overflow makes walls too, but far lower."""
@@ -66,8 +67,7 @@ def find_walls(target: Target, draws: PyTree) -> Walls:
 
 def _rays(target: Target, draws: PyTree) -> tuple[PyTree, Array, Array]:
     """Half run along axes, from the furthest draws. Half follow correlations, from any draw."""
-    count = len(jax.tree.leaves(draws)[0])
-    half = min(max(count // 256, 4), 32, chunk_size(target) // 4) * 2
+    half = min(max(leading_size(draws) // 256, 4), 32, chunk_size(target) // 4) * 2
     draws = at_most(_MAX_DRAWS, draws)
     coordinates = coordinates_of(target, draws)
     count, dimension = coordinates.shape

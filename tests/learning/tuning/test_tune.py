@@ -182,7 +182,7 @@ def test_a_repeated_loss_traces_only_the_target(monkeypatch):
         return jmcmc.tuning_loss(KEY, kernel, lambda x: normal(x / scale), positions)[0]
 
     first = loss(1.0, np.ones(2))
-    monkeypatch.delattr("jmcmc.learning.loss.assess")
+    monkeypatch.delattr("jmcmc.learning.tuning.loss.assess")
     assert (
         len({float(value) for value in (first, loss(2.0, np.ones(2)), loss(1.0, np.full(2, 3.0)))})
         == 3

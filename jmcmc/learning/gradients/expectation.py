@@ -1,6 +1,5 @@
 """Expectations under a target, with derivatives that are right."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,16 +10,17 @@ from jax import Array
 from jax.lax import stop_gradient
 from jaxtyping import PyTree
 
-from jmcmc.core.arrays import AnyArray, all_finite, is_traced, spoil
+from jmcmc.core.arrays import AnyArray, all_finite, is_traced, spoil, without_derivative
 from jmcmc.core.estimate import Estimate
 from jmcmc.core.guard import poison_derivative, sensitivity
 from jmcmc.core.inputs import require_callable
 from jmcmc.core.staging import shape_of
 from jmcmc.core.status import warn
-from jmcmc.learning.integrand import Integrand, chunk_size, pooled, stage_integrand
-from jmcmc.learning.reweighting import batch_edges, reweighted_mean, standard_error
-from jmcmc.learning.stein import INVALID_CONTROLS, fit_controls
-from jmcmc.learning.validity import validity
+from jmcmc.core.trees import num_scalars, pooled
+from jmcmc.learning.gradients.integrand import Integrand, chunk_size, stage_integrand
+from jmcmc.learning.gradients.reweighting import batch_edges, reweighted_mean, standard_error
+from jmcmc.learning.gradients.stein import INVALID_CONTROLS, fit_controls
+from jmcmc.learning.gradients.validity import validity
 from jmcmc.sampling.sample import sample
 
 _NOT_FINITE = "The mean of f is NaN or infinite. Check that f is finite wherever the chains go."
@@ -80,8 +80,7 @@ def expectation(
     samples = sample(
         key, logdensity, initial_position, args=args, support=support, **sample_options
     )
-    stored = samples.guarded.contents.draws[:2]
-    draws, logdensities = stop_gradient(stored) if is_traced(stored) else stored
+    draws, logdensities = without_derivative(samples.guarded.contents.draws[:2])
     if logdensities.size < 2:
         raise ValueError(
             "expectation needs at least two draws in all. Raise num_draws or num_chains."
@@ -151,13 +150,9 @@ def differentiate(function: Callable[..., Expectation]) -> Callable[..., Expecta
         if not all(jnp.result_type(leaf).kind in "fV" for leaf in jax.tree.leaves(parameters)):
             raise TypeError("Derivatives are in floats, so write 1.0, not 1, for each parameter.")
         outputs, _ = eqx.filter_eval_shape(parts, parameters)
-        jacobian = jax.jacfwd if _size(parameters) <= _size(outputs) else jax.jacrev
+        jacobian = jax.jacfwd if num_scalars(parameters) <= num_scalars(outputs) else jax.jacrev
         (value, errors), estimate = jacobian(parts, has_aux=True)(parameters)
         stderr = poison_derivative(standard_error(errors), sensitivity(value), _STDERR_REFUSAL)
         return Expectation(value, stderr, estimate.ok & all_finite(value), estimate.samples, errors)
 
     return derivative
-
-
-def _size(tree: PyTree) -> int:
-    return sum(math.prod(getattr(leaf, "shape", ())) for leaf in jax.tree.leaves(tree))

@@ -9,9 +9,9 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Bool, Float, PyTree
 
-from jmcmc.learning.integrand import Integrand
-from jmcmc.learning.nudges import shifted
-from jmcmc.learning.watch import Watch
+from jmcmc.learning.gradients.integrand import Integrand
+from jmcmc.learning.gradients.nudges import shifted
+from jmcmc.learning.gradients.watch import Watch
 
 _REACHES = np.array([1e-4, 1e-3, 1e-2, 1e-1], np.float32)
 """How far the parameters move each way, in units of one plus their size."""

@@ -14,6 +14,7 @@ from jmcmc.adaptation.langevin import TARGET_HEATING
 from jmcmc.adaptation.preconditioner import Dense
 from jmcmc.core.arrays import cast_like, replace
 from jmcmc.core.target import Scalar
+from jmcmc.core.trees import nodes_in
 from jmcmc.kernels.base import Kernel, State, infos_in
 from jmcmc.kernels.elliptical import EllipticalSlice
 from jmcmc.kernels.ensemble import Ensemble
@@ -24,12 +25,18 @@ from jmcmc.kernels.proposals import InformedFlip
 from jmcmc.kernels.pseudo_marginal import PseudoMarginal
 from jmcmc.kernels.random_walk import RandomWalk
 from jmcmc.kernels.slice import Slice
-from jmcmc.kernels.trees import nodes_in
-from jmcmc.learning.batch import Batch
-from jmcmc.learning.moves import TINY, has_moved, merged, path_moves, proposal_moves, with_slope
-from jmcmc.learning.objectives import Moves, Objective
-from jmcmc.learning.parameters import HAS_ACCEPT_STEP, mean_log_step, split_parameters, tie
-from jmcmc.learning.trials import STUCK_SHARE, trial_moves
+from jmcmc.learning.tuning.batch import Batch
+from jmcmc.learning.tuning.moves import (
+    TINY,
+    has_moved,
+    merged,
+    path_moves,
+    proposal_moves,
+    with_slope,
+)
+from jmcmc.learning.tuning.objectives import Moves, Objective
+from jmcmc.learning.tuning.parameters import HAS_ACCEPT_STEP, mean_log_step, split_parameters, tie
+from jmcmc.learning.tuning.trials import STUCK_SHARE, trial_moves
 
 _HAS_NO_PATH = Slice | EllipticalSlice | Ensemble | InformedFlip
 """Their parameters act through choices that a derivative along the path would miss."""

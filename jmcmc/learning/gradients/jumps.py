@@ -13,12 +13,13 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Bool, Float, PyTree
 
+from jmcmc.core.trees import pooled, take
 from jmcmc.core.vetting import Mask
-from jmcmc.learning.integrand import Integrand, at_most, chunk_size, coordinates_of, pooled, take
-from jmcmc.learning.leaks import leaks
-from jmcmc.learning.nudges import under_nudges
-from jmcmc.learning.walls import NEGLIGIBLE_DROP
-from jmcmc.learning.watch import Watch
+from jmcmc.learning.gradients.integrand import Integrand, at_most, chunk_size, coordinates_of
+from jmcmc.learning.gradients.leaks import leaks
+from jmcmc.learning.gradients.nudges import under_nudges
+from jmcmc.learning.gradients.walls import NEGLIGIBLE_DROP
+from jmcmc.learning.gradients.watch import Watch
 
 _MAX_DRAWS = 4096
 _THOROUGH_LINES = 1024

@@ -13,6 +13,7 @@ from jaxtyping import Bool, Float, PyTree
 
 from jmcmc.core.arrays import is_floating, matmul, select
 from jmcmc.core.target import LogDensity, Scalar
+from jmcmc.core.trees import pooled, take
 from jmcmc.kernels.accept import accept_or_reject
 from jmcmc.kernels.base import Info, Kernel, State, infos_in
 from jmcmc.kernels.euclidean import EuclideanKernel
@@ -20,10 +21,9 @@ from jmcmc.kernels.metropolis import Metropolis
 from jmcmc.kernels.nuts import NUTS
 from jmcmc.kernels.positions import conform
 from jmcmc.kernels.proposals import Independent
-from jmcmc.learning.batch import Batch, frozen
-from jmcmc.learning.integrand import pooled, take
-from jmcmc.learning.objectives import Moves, flattened, power_of_step
-from jmcmc.learning.parameters import HAS_ACCEPT_STEP, HAS_DENSITY, mean_log_step
+from jmcmc.learning.tuning.batch import Batch, frozen
+from jmcmc.learning.tuning.objectives import Moves, flattened, power_of_step
+from jmcmc.learning.tuning.parameters import HAS_ACCEPT_STEP, HAS_DENSITY, mean_log_step
 
 TINY = 1e-30
 

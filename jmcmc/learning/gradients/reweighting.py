@@ -18,7 +18,7 @@ from jaxtyping import Int, PyTree
 from jmcmc.core.arrays import AnyArray
 from jmcmc.core.guard import tangent_only
 from jmcmc.core.target import Scalar
-from jmcmc.learning.integrand import take
+from jmcmc.core.trees import take
 
 _NUM_BATCHES = 32
 _SHORTEST_PART = 64

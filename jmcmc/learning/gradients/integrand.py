@@ -1,6 +1,5 @@
 """A function and a target, evaluated at draws that stay put while their parameters move."""
 
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -18,6 +17,7 @@ from jmcmc.core.guard import refuse_derivative, sensitivity
 from jmcmc.core.staging import Staged, stage
 from jmcmc.core.support import Support
 from jmcmc.core.target import Scalar, Target, stage_target
+from jmcmc.core.trees import leading_size, num_scalars, take
 
 _NUMBERS_IN_A_CHUNK = 2**20
 _NO_EXACT_DENSITY = (
@@ -84,22 +84,12 @@ def stage_integrand(
 
 def chunk_size(*trees: PyTree) -> int:
     """How many draws to evaluate at once, so that memory does not grow with draws × data."""
-    size = sum(math.prod(np.shape(leaf)) for leaf in jax.tree.leaves(trees))
-    return int(np.clip(_NUMBERS_IN_A_CHUNK // max(size, 1), 32, 4096))
-
-
-def pooled(draws: PyTree) -> PyTree:
-    """Leaves (chains, draws, ...) as one chain after another."""
-    return jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, 2), draws)
-
-
-def take(draws: PyTree, index: Any) -> PyTree:
-    return jax.tree.map(lambda leaf: leaf[index], draws)
+    return int(np.clip(_NUMBERS_IN_A_CHUNK // max(num_scalars(trees), 1), 32, 4096))
 
 
 def at_most(count: int, draws: PyTree) -> PyTree:
     """Evenly spaced among pooled draws."""
-    return take(draws, slice(None, None, -(-len(jax.tree.leaves(draws)[0]) // count)))
+    return take(draws, slice(None, None, -(-leading_size(draws) // count)))
 
 
 class Continuous(NamedTuple):

@@ -16,14 +16,14 @@ from jmcmc.core.code import Code, Function, is_library_code, split_code
 from jmcmc.core.inputs import as_array_tree, as_key, require_callable
 from jmcmc.core.staging import shape_of, stage
 from jmcmc.core.target import Scalar, Target, stage_target
+from jmcmc.core.trees import nodes_in
 from jmcmc.kernels.base import Kernel, as_kernel
 from jmcmc.kernels.requirement import all_met, requirements_in
 from jmcmc.kernels.tempering import ParallelTempering
-from jmcmc.kernels.trees import nodes_in
-from jmcmc.learning.batch import Batch
-from jmcmc.learning.composites import assess
-from jmcmc.learning.objectives import Objective, jump_distance, speed_measure
-from jmcmc.learning.parameters import checked_parameters
+from jmcmc.learning.tuning.batch import Batch
+from jmcmc.learning.tuning.composites import assess
+from jmcmc.learning.tuning.objectives import Objective, jump_distance, speed_measure
+from jmcmc.learning.tuning.parameters import checked_parameters
 from jmcmc.sampling.engine import Started, call
 
 

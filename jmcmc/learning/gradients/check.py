@@ -10,8 +10,8 @@ from jaxtyping import PyTree
 from jmcmc.core.arrays import AnyArray, is_floating, is_traced
 from jmcmc.core.inputs import as_array_tree, require_callable
 from jmcmc.core.staging import shape_of
-from jmcmc.learning.integrand import stage_integrand
-from jmcmc.learning.validity import validity
+from jmcmc.learning.gradients.integrand import stage_integrand
+from jmcmc.learning.gradients.validity import validity
 from jmcmc.sampling.sample import sample
 
 

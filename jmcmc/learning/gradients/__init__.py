@@ -1,0 +1,1 @@
+"""Expectations with derivatives, and the searches that say when those are valid."""
