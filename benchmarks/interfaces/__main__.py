@@ -4,8 +4,8 @@
 
 A name is a group (markov, variates, diagnostics, sampling, kernels, learning, interop), a case such
 as ``markov.hitting_times``, or ``import``. Cells are milliseconds for a repeated call, in float64,
-with the first call's in brackets. ``vmap`` and ``grad`` run under ``jit``. ``vmap`` is for each
-member of a batch, and members have their own keys.
+with the first call's in brackets. ``vmap`` and ``grad`` run under ``jit`` where they can.
+``vmap`` is for each member of a batch, and members have their own keys.
 """
 
 import importlib
@@ -63,7 +63,8 @@ def measure(case, mode, argument, batch_size):
     def value_and_gradient(argument):
         return eqx.filter(both(argument), eqx.is_inexact_array)
 
-    return milliseconds(jax.jit(value_and_gradient), jax.device_put(argument))
+    function = jax.jit(value_and_gradient) if "jit" in case.modes else value_and_gradient
+    return milliseconds(function, jax.device_put(argument))
 
 
 def rows(cases):

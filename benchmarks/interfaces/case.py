@@ -19,7 +19,7 @@ class Case(NamedTuple):
     call: Callable
     peer: tuple[str, Callable] | None = None
     modes: str = ALL
-    """Those left out are refused: the result has no derivative, or its shape depends on values."""
+    """Left out are derivatives that mean nothing, and tracing where shapes depend on values."""
     batch_sizes: tuple = (64, 2)
     smooth: Callable | None = None
     """What ``grad`` differentiates in place of ``call``."""

@@ -28,13 +28,15 @@ def loss(key, theta):
     return jmcmc.tuning_loss(key, kernel, skewed, positions, objective=objectives.jump_distance)[0]
 
 
-def slope_error(key, theta):
-    return jmcmc.differentiate(mean)(theta, key).stderr
+def slope(key, theta):
+    return jmcmc.differentiate(mean)(theta, key)
 
 
 CASES = [
     of_target("expectation", lambda key, theta: mean(theta, key).value),
-    of_target("differentiate", slope_error, modes=NO_GRAD),
+    of_target(
+        "differentiate", lambda *pair: slope(*pair).stderr, smooth=lambda *pair: slope(*pair).value
+    ),
     of_target("check_gradient", check, modes=EAGER),
     of_target("tune", tune, modes=NO_GRAD),
     of_target("tuning_loss", loss),

@@ -73,7 +73,7 @@ def paths(name, num_paths, num_steps):
 CASES = [
     of_chain(markov.stationary, peer=("QuantEcon", gth_solve)),
     of_chain(markov.stationary_distributions, peer=quantecon("stationary_distributions"),
-             modes=EAGER),
+             modes="eager grad"),
     of_chain(markov.limiting, 3, make=two_traps),
     of_chain(markov.distribution, 0, 50),
     of_chain(markov.total_variation, 0, 50),
@@ -82,7 +82,7 @@ CASES = [
     of_chain(markov.hitting_probabilities, 0, make=two_traps),
     of_chain(markov.hitting_times, 0),
     of_chain(markov.return_times),
-    of_chain(markov.absorption_probabilities, make=two_traps, modes=EAGER),
+    of_chain(markov.absorption_probabilities, make=two_traps, modes="eager grad"),
     of_chain(markov.poisson, ramp),
     of_chain(markov.asymptotic_variance, ramp),
     of_chain(markov.fundamental_matrix),
