@@ -27,9 +27,6 @@ POSITIONS_COUNTER = 0
 INIT_COUNTER = 1
 FIRST_TRANSITION_COUNTER = 2
 
-# JAX 0.10 has an older CPU code generator, which compiles in 60% of the time to equally fast code.
-QUICK_COMPILATION = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
-
 
 class Chains(NamedTuple):
     """Everything that a transition changes. States and infos have a leading axis of chains."""

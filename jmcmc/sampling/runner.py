@@ -1,5 +1,6 @@
 """Driving the loop: in one piece under tracing, and in paced calls in an eager run."""
 
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 import jax
@@ -7,10 +8,10 @@ import numpy as np
 from jaxtyping import PyTree
 
 from jmcmc.core.arrays import AnyArray, cast_like, is_traced, to_host
-from jmcmc.core.trees import leading_size
+from jmcmc.core.trees import leading_size, num_scalars
 from jmcmc.sampling import devices, loop
 from jmcmc.sampling.checkpoint import Checkpoint
-from jmcmc.sampling.engine import QUICK_COMPILATION, Chains, Row
+from jmcmc.sampling.engine import Chains, Row
 from jmcmc.sampling.job import Job, Plan
 from jmcmc.sampling.loop import Phase
 from jmcmc.sampling.progress import Pacer
@@ -19,6 +20,10 @@ from jmcmc.sampling.storage import Storage, allocate
 T = TypeVar("T")
 
 _MIN_STAGGERED_CHAINS = 16
+# JAX 0.10 has an older CPU code generator, which compiles in 60% of the time. Its code is as fast
+# for small models, but up to 1.7 times slower over many rows of data.
+_OLDER_GENERATOR = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+_MOST_SCALARS_OF_A_SMALL_MODEL = 2**13
 
 
 class Runner:
@@ -73,10 +78,13 @@ class _Snapshot(NamedTuple):
     storage: Storage
 
 
-@jax.jit(static_argnums=0, donate_argnums=1, compiler_options=QUICK_COMPILATION)
 def _advance(run: loop.Loop, storage: Storage, before: tuple, after: tuple) -> tuple:
     engine, seed, chains = before
     return run(engine, seed, chains, storage, *after)
+
+
+_compile = partial(jax.jit, _advance, static_argnums=0, donate_argnums=1)
+_advance_large, _advance_small = _compile(), _compile(compiler_options=_OLDER_GENERATOR)
 
 
 class EagerRunner(Runner):
@@ -87,6 +95,8 @@ class EagerRunner(Runner):
     ) -> None:
         super().__init__(plan, job, states)
         self._pacer, self._checkpoint, self._time = pacer, checkpoint, 0
+        is_small = num_scalars(job.target) <= _MOST_SCALARS_OF_A_SMALL_MODEL
+        self._advance = _advance_small if is_small else _advance_large
 
     def restored(self, chains: Chains, warmup: T) -> tuple[Chains, T]:
         self._warmup = warmup
@@ -117,7 +127,7 @@ class EagerRunner(Runner):
     def _span(self, chains: Chains, phase: Phase, begin: int, end: int) -> Chains:
         span = (_typed(phase._replace(length=end)), np.uint32(begin))
         before = (self._engine, self._seed, self._placed(chains))
-        chains, self._storage = _advance(self._loop, self._storage, before, span)
+        chains, self._storage = self._advance(self._loop, self._storage, before, span)
         self._storage.draws.logdensity.block_until_ready()
         return chains
 
