@@ -88,8 +88,9 @@ def is_number_list(value: Any) -> bool:
 
 def _is_number(value: Any) -> bool:
     """Passed through ``jit`` or ``grad``, a Python number becomes a weakly typed scalar."""
-    is_weak_scalar = isinstance(value, jax.Array) and not value.shape and value.weak_type
-    return is_weak_scalar or isinstance(value, numbers.Real)
+    if isinstance(value, jax.Array):
+        return not value.shape and jax.typeof(value).weak_type
+    return isinstance(value, numbers.Real)
 
 
 def as_array_tree(name: str, tree: PyTree) -> PyTree:

@@ -131,10 +131,10 @@ def smc(
     else:
         findings, ok = jax.device_put(_run(sizes, job))
     token = sensitivity(job)
-    guarded = Guarded(findings, token, REFUSAL)
+    particles = Particles(Guarded(poison_derivative(findings, token, REFUSAL), token, REFUSAL), ok)
     if not is_traced(findings, ok) and not ok:
-        warn(Particles(guarded, ok).problems, stacklevel=2)
-    return Particles(guarded.holding(poison_derivative(findings, token, REFUSAL)), ok)
+        warn(particles.problems, stacklevel=2)
+    return particles
 
 
 def _is_approximate(node: Any) -> bool:

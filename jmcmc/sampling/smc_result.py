@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float, Int, PyTree
 
-from jmcmc.core.arrays import AnyArray, is_traced, to_host
+from jmcmc.core.arrays import AnyArray, is_traced, to_host, without_derivative
 from jmcmc.core.guarded import Guarded
 from jmcmc.core.target import Scalar
 from jmcmc.core.trees import leading_size
@@ -87,7 +87,7 @@ class Particles(eqx.Module):
     @property
     def problems(self) -> list[str]:
         """Why ``ok`` is false, and what to do. For one run, outside ``jit``."""
-        found = to_host(self._findings)
+        found = to_host(without_derivative(self._findings))
         messages = {
             "unfinished": (
                 f"The likelihood's power reached only {found.betas[-1]:.3g}. Raise max_stages, or "

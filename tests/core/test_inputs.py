@@ -99,3 +99,8 @@ def test_a_list_of_numbers_is_one_array_under_tracing_too():
     traced = jax.jit(lambda tree: as_array_tree("position", tree))(position)
     assert jax.tree.structure(traced) == jax.tree.structure(as_array_tree("position", position))
     np.testing.assert_array_equal(traced["numbers"], [1, 2])
+
+
+def test_a_list_of_keys_stays_a_list():
+    keys = [jax.random.key(0), jax.random.key(1)]
+    assert as_array_tree("args", keys) == keys

@@ -130,3 +130,14 @@ def test_the_leaves_of_particles_are_guarded(read):
 
     with pytest.raises(NotDifferentiableError, match="smc"):
         jax.eval_shape(jax.grad(total), 1.0)
+
+
+def test_the_problems_of_particles_can_be_read_under_a_derivative():
+    def run(theta):
+        prior = jmcmc.proposals.Independent(jax.random.normal, lambda x: -(x**2) / 2)
+        options = {"kernel": jmcmc.RandomWalk(), "num_particles": 256, "max_stages": 1}
+        particles = jmcmc.smc(jax.random.key(0), lambda x: theta * x, prior, **options)
+        assert "max_stages" in particles.problems[0]
+        return theta
+
+    assert jax.grad(run)(9.0) == 1
