@@ -11,6 +11,7 @@ from jaxtyping import PyTree
 
 from jmcmc.core.arrays import AnyArray, cond, is_floating, namespace, to_host
 from jmcmc.core.target import Target
+from jmcmc.core.trees import take
 from jmcmc.kernels.base import infos_in
 from jmcmc.kernels.requirement import Requirement
 
@@ -43,10 +44,10 @@ def _count_holes(target: Target, positions: PyTree) -> AnyArray:
     chosen = probes % num_chains, probes * num_draws // _NUM_PROBES
 
     def beside(leaf: AnyArray) -> AnyArray:
-        if not is_floating(leaf := leaf[chosen]):
+        if not is_floating(leaf):
             return leaf
         pattern = jnp.cos(jnp.arange(leaf.size)).reshape(leaf.shape).astype(leaf.dtype)
         return leaf * (1 + _ROUNDING_UNITS * jnp.finfo(leaf.dtype).eps * pattern)
 
-    values = jax.lax.map(target, jax.tree.map(beside, positions), batch_size=16)
+    values = jax.lax.map(target, jax.tree.map(beside, take(positions, chosen)), batch_size=16)
     return jnp.isnan(values).sum()

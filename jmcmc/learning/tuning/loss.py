@@ -11,7 +11,7 @@ from jax.lax import stop_gradient
 from jax.tree_util import Partial
 from jaxtyping import PyTree
 
-from jmcmc.core.arrays import spoil
+from jmcmc.core.arrays import spoil, without_derivative
 from jmcmc.core.code import Code, Function, is_library_code, split_code
 from jmcmc.core.inputs import as_array_tree, as_key, require_callable
 from jmcmc.core.staging import shape_of, stage
@@ -118,7 +118,7 @@ def tuning_loss(
     parameters, rest = checked_parameters(kernel)
     inputs = (key, parameters, target, positions)
     evaluate = bind(_evaluate, rest, objective, *inputs)
-    (loss, gradient), positions = call(*stop_gradient((evaluate, *inputs)))
+    (loss, gradient), positions = call(*without_derivative((evaluate, *inputs)))
     return with_gradient(loss, gradient, parameters), positions
 
 

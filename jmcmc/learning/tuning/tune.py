@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jaxtyping import Float, PyTree
 
 from jmcmc.adaptation.preconditioner import Preconditioner
-from jmcmc.core.arrays import all_finite, is_traced, to_host
+from jmcmc.core.arrays import all_finite, is_traced, to_host, without_derivative
 from jmcmc.core.guard import poison_derivative, sensitivity
 from jmcmc.core.inputs import as_count, as_key
 from jmcmc.core.noise import seed_of
@@ -109,7 +109,7 @@ def tune(
         run = bind(descent, rest, objective, *inputs)
     else:  # It is a user's code too.
         run = stage(lambda *inputs: descent(rest, objective, *inputs), *inputs)
-    outcome = call(*lax.stop_gradient((run, *inputs)))
+    outcome = call(*without_derivative((run, *inputs)))
     if not is_traced(outcome):
         if not np.all(outcome.started.is_valid):
             raise ValueError(explain_invalid(to_host(outcome.started), positions, target))
